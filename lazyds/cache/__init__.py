@@ -1,0 +1,1 @@
+"""Zarr caches: their keys, their layout, and building, reading, listing and pruning them."""

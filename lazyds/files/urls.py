@@ -1,0 +1,44 @@
+"""Telling URLs from paths, and naming either without giving a credential away."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+from urllib.parse import urlsplit
+
+PathLike: TypeAlias = str | os.PathLike[str]
+StorageOptions: TypeAlias = Mapping[str, Any] | None
+
+
+def is_url(location: str) -> bool:
+    """Whether a location, as `normalize` gives it, needs fsspec."""
+    return re.match(r"[A-Za-z][\w+:.-]+://", location) is not None
+
+
+def normalize(location: PathLike) -> str:
+    """A URL as it is, or an absolute path: the process may change folder later."""
+    text = os.fspath(location).removeprefix("file://")
+    return text if is_url(text) else os.path.abspath(os.path.expanduser(text))
+
+
+def redact(location: str) -> str:
+    """A location fit for messages and attrs: no user, password or signed query."""
+    if not is_url(location):
+        return location
+    scheme, rest = location.split("://", 1)
+    parts = urlsplit("//" + rest)
+    return f"{scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def options_for(url: str, options: StorageOptions) -> dict[str, Any]:
+    """The storage options for one URL, out of flat ones or ones nested by protocol."""
+    from fsspec import available_protocols
+
+    if options and set(options) <= set(available_protocols()):
+        return dict(options.get(url.split("://", 1)[0], {}))
+    return dict(options or {})
+
+
+def slug(name: str) -> str:
+    """A user's name cut down to what is safe in a file name on any system."""
+    return re.sub(r"[^A-Za-z0-9_.-]+", "_", name).strip("._-")[:60] or "data"

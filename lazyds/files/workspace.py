@@ -1,0 +1,112 @@
+"""What a source is handed to get at its files."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import platformdirs
+
+from lazyds.digests import digest_json
+from lazyds.files import stages
+from lazyds.files.local import LocalFile
+from lazyds.files.locate import Checksums, File, Paths, expand
+from lazyds.files.urls import PathLike, StorageOptions, is_url, normalize
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class FileDigest:
+    """A file's identity. Only `checksum` counts toward a key, since the rest may be unknown."""
+
+    name: str
+    size: int | None
+    checksum: str
+    unpacked: "FileDigest | None" = None
+
+
+def cache_location(cache_dir: PathLike | None) -> str:
+    """`cache_dir`, else `LAZYDS_CACHE`, else the platform's user cache folder."""
+    return normalize(cache_dir or os.environ.get("LAZYDS_CACHE") or _user_cache())
+
+
+def _user_cache() -> str:
+    return platformdirs.user_cache_dir("lazyds", appauthor=False)
+
+
+class Workspace:
+    """Finds, checks, downloads and unpacks files for one opening of one source. It pickles.
+
+    Attributes:
+        root: The local folder that holds the stages.
+        seen: Each file handed out so far, by path.
+    """
+
+    def __init__(
+        self,
+        cache_dir: PathLike | None = None,
+        *,
+        storage_options: StorageOptions = None,
+        force_download: bool = False,
+    ) -> None:
+        # Stages must be on a disk even when caches are not.
+        choices = (cache_location(cache_dir), cache_location(None), _user_cache())
+        self.root = Path(next(each for each in choices if not is_url(each)))
+        self.seen: dict[str, LocalFile] = {}
+        self._storage_options = storage_options
+        self._force_download = force_download
+        self._witnessed: list[str] = []
+
+    def find(
+        self, path: Paths, checksum: Checksums = None, unpacked_checksum: Checksums = None
+    ) -> list[File]:
+        """The files, or folders, that a source's arguments name."""
+        return expand(path, checksum, unpacked_checksum)
+
+    def digest(self, file: File) -> FileDigest:
+        """A file's identity. A declared checksum is taken as it is; else the file is hashed once."""
+        local = self.fetch(file)
+
+        def compute() -> str:
+            with local.open() as handle:
+                return "sha256:" + hashlib.file_digest(handle, "sha256").hexdigest()
+
+        checksum = file.checksum or self.remember("digest", file.name, local.stamp, compute)
+        return FileDigest(file.name, local.stamp.size, checksum)
+
+    def fetch(self, file: File) -> LocalFile:
+        """The file on this machine, unpacked, and checked against any declared checksum."""
+        return self.watch(file.location)
+
+    def at_hand(self, file: File) -> LocalFile | None:
+        """What `fetch` gives, if that takes no download, unpacking or hashing."""
+        return self.fetch(file) if os.path.exists(file.location) else None
+
+    def watch(self, path: str, label: str | None = None) -> LocalFile:
+        """A local file as it is, such as a class map or one that another file links to."""
+        self.seen[path] = LocalFile.at(path, label)
+        return self.seen[path]
+
+    def witness(self, state: str) -> None:
+        """Count a digest of some other state, such as a folder's listing, toward `token`."""
+        self._witnessed.append(state)
+
+    def token(self) -> str:
+        """A cheap digest of the state of all that was handed out."""
+        stamps = {path: file.stamp for path, file in self.seen.items()}
+        return digest_json([stamps, self._witnessed])
+
+    def stage(self, kind: str, name: str, key: object, build: Callable[[Path], object]) -> Path:
+        """A folder of files, such as an index, that `build` makes once for each JSON `key`."""
+        return stages.staged(self.root, kind, name, key, build)
+
+    def remember(self, kind: str, name: str, key: object, compute: Callable[[], T]) -> T:
+        """A JSON value that `compute` gives once for each JSON `key`."""
+        return stages.remembered(self.root, kind, name, key, compute)
+
+    def recall(self, kind: str, name: str, key: object) -> object:
+        """What `remember` holds for `key`, or `None`."""
+        return stages.recall(self.root, kind, name, key)

@@ -1,0 +1,48 @@
+"""Which variables of a table hold images, and in what form."""
+
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from lazyds.errors import DatasetError
+from lazyds.model.table import SAMPLE, Field, Table
+
+Layout: TypeAlias = Literal["encoded", "chw", "hwc", "hw"]
+_CHANNELS = (1, 3, 4)
+
+
+def encoded_attrs(mode: str, exif_orientation: bool) -> dict[str, Any]:
+    """The attrs that mark a ragged byte variable as image files, and say how to decode them."""
+    return {"encoded": "image", "mode": mode, "exif_orientation": exif_orientation}
+
+
+def layout_of(field: Field) -> Layout | None:
+    """How a variable holds images, or `None` if it cannot be holding any."""
+    shape = field.column.shape
+    if field.column.dtype != np.uint8:
+        return None
+    if len(shape) == 1 and str(field.attrs.get("encoded")) == "image":
+        return "encoded"
+    if field.dims[:1] != (SAMPLE,):
+        return None
+    if len(shape) == 4 and "channel" in field.dims[1::2]:
+        return "chw" if field.dims[1] == "channel" else "hwc"
+    if len(shape) == 4:
+        return "chw" if shape[1] in _CHANNELS else "hwc" if shape[3] in _CHANNELS else None
+    return "hw" if len(shape) == 3 else None
+
+
+def find_image(table: Table, key: str | None = None) -> str:
+    """The name of the image variable: `key`, else `image`, else the only one there is."""
+    found = [name for name, field in table.fields.items() if layout_of(field)]
+    if key is None and ("image" in found or len(found) == 1):
+        return "image" if "image" in found else found[0]
+    if key is not None and key in found:
+        return key
+    problem = (
+        "Cannot tell which variable holds the images"
+        if key is None
+        else (f"{key!r} holds no images")
+    )
+    remedy = f"Name one of {found}." if found else f"None of {list(table.fields)} does."
+    raise DatasetError(f"{problem}: that takes encoded files or uint8 pixels. {remedy}")

@@ -1,0 +1,91 @@
+"""Columns as dask arrays, and back."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import dask.array as da
+import dask.config
+import numpy as np
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import DataNode, Task
+from dask.utils import parse_bytes
+
+from lazyds.model.column import Array, Column
+from lazyds.model.provenance import Provenance, token_of
+from lazyds.model.table import Table
+
+Chunks: TypeAlias = int | str | Mapping[str, Any]
+# Enough to keep a cluster busy, and few enough that the graph is instant to make.
+_MOST_BLOCKS = 2048
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Block:
+    """What one task reads: its own rows of a column, and which rows of what they are."""
+
+    part: Column
+    provenance: Provenance
+    start: int
+
+    def __dask_tokenize__(self) -> object:
+        return token_of(self.provenance), self.start, self.part.shape
+
+
+def read_block(block: Block) -> Array:
+    """The task at the bottom of every graph."""
+    return block.part.read(0, len(block.part)) if block.part.shape else block.part.load()
+
+
+def to_dask(column: Column, lengths: tuple[int, ...]) -> da.Array:
+    """A column as a dask array with blocks of these numbers of whole rows."""
+    provenance = column.provenance
+    name = "lazyds-" + token_of((provenance, lengths))
+    # No task depends on this entry, so dask drops it before it sends a graph anywhere.
+    layer: dict[Any, Any] = {f"{name}-column": DataNode(f"{name}-column", column)}
+    if not column.shape:
+        layer[(name,)] = Task((name,), read_block, Block(column, provenance, 0))
+    for index, (start, stop) in enumerate(itertools.pairwise(np.cumsum((0, *lengths)).tolist())):
+        key = (name, index, *(0 for _ in column.shape[1:]))
+        layer[key] = Task(key, read_block, Block(column.part(start, stop), provenance, start))
+    chunks = (lengths, *((size,) for size in column.shape[1:])) if column.shape else ()
+    meta = np.empty((0,) * len(column.shape), column.dtype)
+    return da.Array(HighLevelGraph({name: layer}, {name: set()}), name, chunks, meta=meta)
+
+
+def column_of(array: da.Array) -> Column | None:
+    """The column behind an array that `to_dask` made and nothing has changed since.
+
+    Every operation on a dask array, an assignment into it too, gives it a new name. Attrs and
+    encoding prove nothing, since they survive edits.
+    """
+    node = getattr(array.dask, "layers", {}).get(array.name, {}).get(f"{array.name}-column")
+    return node.value if isinstance(node, DataNode) and node.value.shape == array.shape else None
+
+
+def block_lengths(table: Table, chunks: Chunks = "auto") -> dict[str, tuple[int, ...]]:
+    """The blocks of each leading dimension. Its variables share them, as `map_blocks` needs."""
+    along: dict[str, list[Column]] = {}
+    for each in table.fields.values():
+        if each.dims:
+            along.setdefault(each.dims[0], []).append(each.column)
+    for ragged in table.ragged.values():
+        along.setdefault("sample", []).append(ragged.start)
+    lengths = {}
+    for dim, columns in along.items():
+        wanted = chunks.get(dim, "auto") if isinstance(chunks, Mapping) else chunks
+        size = len(columns[0])
+        if isinstance(wanted, str):
+            limit = dask.config.get("array.chunk-size") if wanted == "auto" else wanted
+            wanted = min(_auto_rows(column, parse_bytes(limit)) for column in columns)
+        lengths[dim] = da.core.normalize_chunks((wanted,), (size,))[0]
+    return lengths
+
+
+def _auto_rows(column: Column, limit: int) -> int:
+    rows = max(1, limit // max(1, column.row_bytes))
+    if step := column.block_rows:
+        rows = min(rows, step * max(1, math.ceil(len(column) / step / _MOST_BLOCKS)))
+    return rows

@@ -1,0 +1,114 @@
+"""Columns for variables that lazyds cannot read directly: edited ones, and other libraries'."""
+
+from functools import cached_property
+from typing import Any
+
+import cloudpickle
+import dask
+import dask.array as da
+import numpy as np
+import xarray as xr
+
+from lazyds.errors import DatasetError
+from lazyds.model.column import TEXT, Array, Column
+from lazyds.model.runs import Rows
+
+
+def plain_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype that lazyds gives such values: one type for all text, and native byte order."""
+    return TEXT if dtype.kind in "OSUT" else dtype.newbyteorder("=")
+
+
+def conform(values: Any, name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+    """Computed values as a column gives them. Dask takes shapes and dtypes on trust; we do not."""
+    array = np.asarray(values)
+    if array.shape != shape:
+        raise DatasetError(
+            f"A block of {name!r} was declared with shape {shape} but came out as {array.shape}. "
+            "Give map_blocks or apply_ufunc the true chunks or output sizes."
+        )
+    if dtype == TEXT and array.dtype.kind in "OS":
+        return _text(array, name)
+    if plain_dtype(array.dtype) != dtype and not np.can_cast(array.dtype, dtype):
+        raise DatasetError(
+            f"{name!r} was declared as {dtype} but came out as {array.dtype}. Give map_blocks or "
+            "apply_ufunc the true dtype."
+        )
+    return np.asarray(array, dtype, order="C")
+
+
+def _text(array: Array, name: str) -> Array:
+    try:
+        texts = [str.__str__(v.decode() if isinstance(v, bytes) else v) for v in array.flat]
+    except (TypeError, UnicodeDecodeError) as error:
+        raise DatasetError(
+            f"{name!r} holds objects that are not all text, which Zarr cannot store. Convert "
+            "them to numbers or to str, and fill any missing ones."
+        ) from error
+    return np.array(texts, TEXT).reshape(array.shape)
+
+
+class Computed(Column):
+    """A dask array that is not one of ours, or no longer is. It is slow to read, and never wrong."""
+
+    def __init__(self, array: da.Array, name: str) -> None:
+        self.array, self.name = array, name
+        self.shape, self.dtype = array.shape, plain_dtype(array.dtype)
+
+    def take(self, rows: Rows) -> Array:
+        if not len(rows):
+            return self.empty(0)
+        distinct, inverse = np.unique(rows, return_inverse=True)
+        return self._compute(self.array[distinct])[inverse]
+
+    def read(self, start: int, stop: int) -> Array:
+        return self._compute(self.array[start:stop]).copy()
+
+    def load(self) -> Array:
+        return self._compute(self.array).copy()
+
+    def part(self, start: int, stop: int) -> Column:
+        return Computed(dask.optimize(self.array[start:stop])[0], self.name)
+
+    def _compute(self, array: da.Array) -> Array:
+        # A forked worker inherits dask's thread pool without its threads, and would hang on it.
+        return conform(array.compute(scheduler="synchronous"), self.name, self.dtype, array.shape)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Graphs hold lambdas and notebook functions, which plain pickle cannot carry.
+        return _unpickle, (cloudpickle.dumps(self.array), self.name)
+
+
+def _unpickle(array: bytes, name: str) -> Computed:
+    return Computed(cloudpickle.loads(array), name)
+
+
+class Indexed(Column):
+    """A variable without dask: one in memory, or one that an xarray backend reads on demand."""
+
+    def __init__(self, variable: xr.Variable, name: str) -> None:
+        self.variable, self.name = variable, name
+        self.shape = variable.shape
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:  # type: ignore[override]
+        # pandas has dtypes of its own, which only its values translate.
+        declared: object = self.variable.dtype
+        return plain_dtype(
+            declared if isinstance(declared, np.dtype) else self.variable.values.dtype
+        )
+
+    def take(self, rows: Rows) -> Array:
+        return self._values(self.variable[rows])
+
+    def read(self, start: int, stop: int) -> Array:
+        return self._values(self.variable[start:stop]).copy()
+
+    def load(self) -> Array:
+        return self._values(self.variable).copy()
+
+    def part(self, start: int, stop: int) -> Column:
+        return Indexed(self.variable[start:stop], self.name)
+
+    def _values(self, variable: xr.Variable) -> Array:
+        return conform(variable.values, self.name, self.dtype, variable.shape)

@@ -1,0 +1,162 @@
+"""Columns that rearrange other columns, and copy nothing until they are read."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from lazyds.digests import digest_arrays
+from lazyds.model.column import Array, Column, RunColumn
+from lazyds.model.provenance import Provenance, Root
+from lazyds.model.runs import Rows, cut_runs, expand_runs, group_by, merge_runs, offsets_of
+
+
+class _View(Column):
+    def __init__(self, column: Column, length: int) -> None:
+        self.column = column
+        self.shape, self.dtype = (length, *column.shape[1:]), column.dtype
+        self.block_rows = column.block_rows
+
+    def release(self) -> None:
+        self.column.release()
+
+
+class Named(Column):
+    """A variable of a source or a cache, which knows whose it is."""
+
+    def __init__(self, column: Column, root: Root, name: str) -> None:
+        self.column, self.root, self.name = column, root, name
+        self.shape, self.dtype, self.block_rows = column.shape, column.dtype, column.block_rows
+
+    def take(self, rows: Rows) -> Array:
+        return self.column.take(rows)
+
+    def read(self, start: int, stop: int) -> Array:
+        return self.column.read(start, stop)
+
+    def runs(self, starts: Rows, counts: Rows) -> Array:
+        return self.column.runs(starts, counts)
+
+    def load(self) -> Array:
+        return self.column.load()
+
+    def part(self, start: int, stop: int) -> Column:
+        return self.column.part(start, stop)
+
+    def release(self) -> None:
+        self.column.release()
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        return (self.root, self.name)
+
+
+class Selected(_View):
+    """Chosen rows of a column."""
+
+    def __init__(self, column: Column, rows: Rows) -> None:
+        if isinstance(column, Selected):
+            column, rows = column.column, column.rows[rows]
+        super().__init__(column, len(rows))
+        self.rows: Rows = rows
+
+    def take(self, rows: Rows) -> Array:
+        return self.column.take(self.rows[rows])
+
+    def part(self, start: int, stop: int) -> Column:
+        return Selected(_bare(self.column), self.rows[start:stop])
+
+    def storage_rows(self) -> Rows:
+        return self.rows
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        return ("rows", self.column.provenance, digest_arrays([self.rows]))
+
+
+class Spliced(_View, RunColumn):
+    """Chosen runs of a column, end to end."""
+
+    def __init__(self, column: Column, starts: Rows, counts: Rows) -> None:
+        if isinstance(column, Spliced):
+            column, (starts, counts) = column.column, column.locate(starts, counts)
+        starts, counts = merge_runs(starts, counts)
+        self.starts: Rows = starts
+        self.bounds = offsets_of(counts)
+        super().__init__(column, int(self.bounds[-1]))
+
+    def locate(self, starts: Rows, counts: Rows) -> tuple[Rows, Rows]:
+        """The same runs, as rows of the underlying column."""
+        segments, within, lengths = cut_runs(self.bounds, starts, counts)
+        return self.starts[segments] + within, lengths
+
+    def runs(self, starts: Rows, counts: Rows) -> Array:
+        return self.column.runs(*self.locate(starts, counts))
+
+    def part(self, start: int, stop: int) -> Column:
+        located = self.locate(np.array([start]), np.array([stop - start]))
+        return Spliced(_bare(self.column), *located)
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        return ("runs", self.column.provenance, digest_arrays([self.starts, self.bounds]))
+
+
+class Joined(Column):
+    """Columns of one dtype and row shape, one after another."""
+
+    def __init__(self, columns: Sequence[Column]) -> None:
+        self.columns = list(columns)
+        self.bounds = offsets_of(np.array([len(column) for column in columns]))
+        self.shape, self.dtype = (int(self.bounds[-1]), *columns[0].shape[1:]), columns[0].dtype
+        self.block_rows = min((c.block_rows for c in columns if c.block_rows), default=None)
+
+    def take(self, rows: Rows) -> Array:
+        out = self.empty(len(rows))
+        for index, at in group_by(np.searchsorted(self.bounds, rows, "right") - 1):
+            out[at] = self.columns[index].take(rows[at] - self.bounds[index])
+        return out
+
+    def read(self, start: int, stop: int) -> Array:
+        pieces = [column.read(begin, end) for column, begin, end in self._cut(start, stop)]
+        return pieces[0] if len(pieces) == 1 else np.concatenate([self.empty(0), *pieces])
+
+    def runs(self, starts: Rows, counts: Rows) -> Array:
+        segments, within, lengths = cut_runs(self.bounds, starts, counts)
+        offsets = offsets_of(lengths)
+        out = self.empty(int(offsets[-1]))
+        for index, at in group_by(segments):
+            values = self.columns[index].runs(within[at], lengths[at])
+            _scatter(out, *merge_runs(offsets[at], lengths[at]), values)
+        return out
+
+    def part(self, start: int, stop: int) -> Column:
+        parts = [column.part(begin, end) for column, begin, end in self._cut(start, stop)]
+        return Joined(parts or [self.columns[0].part(0, 0)])
+
+    def _cut(self, start: int, stop: int) -> list[tuple[Column, int, int]]:
+        cuts = cut_runs(self.bounds, np.array([start]), np.array([stop - start]))
+        pieces = zip(*(each.tolist() for each in cuts), strict=True)
+        return [(self.columns[index], begin, begin + count) for index, begin, count in pieces]
+
+    def release(self) -> None:
+        for column in self.columns:
+            column.release()
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        return ("joined", *(column.provenance for column in self.columns))
+
+
+def _bare(column: Column) -> Column:
+    """A column without its root, which a task has no use for."""
+    return column.column if isinstance(column, Named) else column
+
+
+def _scatter(out: Array, starts: Rows, counts: Rows, values: Array) -> None:
+    if len(values) < 256 * len(starts):
+        out[expand_runs(starts, counts)] = values
+        return
+    edges = offsets_of(counts).tolist()
+    for start, begin, end in zip(starts.tolist(), edges, edges[1:], strict=False):
+        out[start : start + end - begin] = values[begin:end]

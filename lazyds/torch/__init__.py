@@ -1,0 +1,1 @@
+"""PyTorch adapters. Only this package imports torch."""
