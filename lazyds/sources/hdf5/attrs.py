@@ -1,0 +1,55 @@
+"""HDF5 attributes as plain values that a cache can keep."""
+
+from collections.abc import Container
+from typing import Any
+
+import h5py
+import numpy as np
+
+
+def read_attrs(obj: h5py.HLObject, skip: Container[str] = ()) -> dict[str, Any]:
+    """The attrs of a group or a dataset, but for those in `skip`.
+
+    Bytes become text if they are UTF-8, arrays of text become lists, a compound becomes a dict,
+    a reference becomes its target's path, and an empty attr `None`. One that h5py cannot read
+    becomes a note that says so.
+    """
+    attrs = {}
+    for name in obj.attrs:
+        if name in skip:
+            continue
+        try:
+            value = _plain(obj.attrs[name], obj)
+        except (OSError, TypeError, ValueError, KeyError) as error:
+            value = f"<left out, as h5py cannot read it: {error}>"
+        attrs[name_text(name)] = value
+    return attrs
+
+
+def name_text(name: str | bytes) -> str:
+    """The name of a link or an attr as text. h5py gives bytes for one that is not UTF-8."""
+    return name.decode(errors="backslashreplace") if isinstance(name, bytes) else name
+
+
+def _plain(value: Any, obj: h5py.HLObject) -> Any:
+    if isinstance(value, h5py.Empty):
+        return None
+    if isinstance(value, h5py.Reference):
+        return obj.file[value].name if value else None
+    if isinstance(value, str | bytes):
+        raw = value.encode(errors="surrogateescape") if isinstance(value, str) else bytes(value)
+        try:
+            return raw.decode()
+        except UnicodeDecodeError:
+            return raw
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    if value.dtype.names:
+        record: Any = value
+        return {name: _plain(record[name], obj) for name in value.dtype.names}
+    if isinstance(value, np.generic):
+        return value.tobytes() if isinstance(value, np.void) else value
+    if value.dtype.kind in "OSV":
+        return [_plain(each, obj) for each in value] if value.ndim else _plain(value[()], obj)
+    # By its string, so that the dtype loses h5py's metadata too.
+    return value.astype(value.dtype.newbyteorder("=").str)
