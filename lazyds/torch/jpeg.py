@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lazyds.imaging.decode import MAX_PIXELS
+from lazyds.imaging.decode import MAX_PIXELS, Encoded
 
 try:
     import simplejpeg
@@ -38,7 +38,7 @@ class Header(NamedTuple):
 def read_header(file: NDArray[np.uint8]) -> Header | None:
     """The header of an 8-bit grey or colour JPEG, or `None` for any other bytes."""
     data = file.data
-    if data[:2] != b"\xff\xd8":
+    if bytes(data[:2]) != b"\xff\xd8":
         return None
     at, frame, restarts, may_turn = 2, 0, False, False
     while at + 10 < len(data) and data[at] == 0xFF:
@@ -70,25 +70,22 @@ def decode_rows(
     Args:
         shrink: 1, 2, 4 or 8: how many times smaller the result is. `rows` counts at full size.
     """
+    if shrink > 1 and header.width < 8:
+        # The scale is asked for by its size, and with so few pixels several scales share one.
+        return None
     # Colour is interpolated between rows, so the last one wanted must not be the last one decoded.
-    height = rows + 2 * shrink
-    stops_early = bool(header.height_at) and height < header.height
-    if stops_early:
+    height = min(rows + 2 * shrink, header.height) if header.height_at else header.height
+    data: Encoded = file
+    if height < header.height:
         # Most of the time goes on entropy decoding, which can stop anywhere but cannot skip.
         # libjpeg stops when it has as many rows as the header names.
-        file = file.copy()
-        file[header.height_at : header.height_at + 2] = divmod(height, 256)
-    else:
-        height = header.height
-    shape = (-(-height // shrink), -(-header.width // shrink), 4)
-    pixels = np.empty(shape, np.uint8)
-    least = {"min_height": shape[0], "min_width": shape[1]} if shrink > 1 else {}
+        data = memoryview(bytearray(file.data))
+        data[header.height_at : header.height_at + 2] = height.to_bytes(2, "big")
+    pixels = np.empty((-(-height // shrink), -(-header.width // shrink), 4), np.uint8)
+    least = {"min_height": pixels.shape[0], "min_width": pixels.shape[1]} if shrink > 1 else {}
     try:
-        # With few pixels, several scales give the same size, and the wrong one could be chosen.
-        if least and min(shape[:2]) < 8:
-            return None
-        simplejpeg.decode_jpeg(file, "RGBX", buffer=pixels, strict=True, **least)
+        simplejpeg.decode_jpeg(data, "RGBX", buffer=pixels, strict=True, **least)
     except ValueError as error:
-        if not (stops_early and str(error).endswith(_ROWS_LEFT_OVER)):
+        if height == header.height or not str(error).endswith(_ROWS_LEFT_OVER):
             return None
     return pixels

@@ -1,15 +1,10 @@
-"""From stored images to the tensors that a model gets: decoding and augmentation in one pass.
-
-This runs on the adapters' threads and in forked workers. NumPy makes every copy, since torch would
-start a team of OpenMP threads for each caller. All that torch does is resize, on the calling thread.
-"""
+"""From stored images to the tensors that a model gets: decoding and augmentation in one pass."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -17,7 +12,7 @@ from lazyds.errors import DatasetError
 from lazyds.imaging.decode import CHANNELS, decode_image
 from lazyds.imaging.fields import layout_of
 from lazyds.model.table import Field
-from lazyds.torch import jpeg
+from lazyds.torch import jpeg, kernels
 from lazyds.torch.augment import (
     CROP_DRAWS,
     Augmentation,
@@ -29,10 +24,9 @@ from lazyds.torch.augment import (
     checked,
 )
 from lazyds.torch.draws import Seeds, uniform
+from lazyds.torch.kernels import Bytes
 
-Bytes: TypeAlias = NDArray[np.uint8]
 Describe: TypeAlias = Callable[[int], str]
-_SHIFTS = np.array([0, 8, 16], np.uint32).reshape(3, 1, 1)
 
 
 class Pixels:
@@ -158,7 +152,7 @@ class Pixels:
             if image is None:
                 image = self._by_pillow(file, describe(at))
             batches.append(np.empty((1, self.channels, *image.shape[:2]), np.uint8))
-            _split(image, batches[-1][0])
+            kernels.split(image, batches[-1][0])
         return batches
 
     def _cropped(
@@ -183,7 +177,7 @@ class Pixels:
                     image = self._by_pillow(image, describe(at))
             if region is None:
                 region = _cut(image, self._box(crop, image.shape[0], image.shape[1], numbers))
-            _split(_resize(region, crop.size), out[at])
+            kernels.split(kernels.resize(region, crop.size), out[at])
         return out
 
     def _box(self, crop: Resizing, height: int, width: int, draws: list[float]) -> Box:
@@ -199,64 +193,20 @@ class Pixels:
     ) -> NDArray[Any]:
         for step, at in self.moves:
             if isinstance(step, Flip):
-                _flip(batch, draws[:, at] < step.p)
+                kernels.flip(batch, draws[:, at] < step.p)
             elif min(batch.shape[2:]) + 2 * step.padding >= step.size:
-                batch = _pad_crop(batch, step, draws[:, at : at + 2])
+                batch = kernels.pad_crop(batch, step, draws[:, at : at + 2])
             elif len(batch):
                 raise DatasetError(
                     f"{step} does not fit in {describe(first)}, which is {batch.shape[3]} wide and "
                     f"{batch.shape[2]} high. Use a smaller size, or put a CenterCrop first."
                 )
-        return _normalize(batch, self.normalize) if self.normalize else batch
+        return kernels.normalize(batch, self.normalize) if self.normalize else batch
 
 
 def _cut(image: Bytes, box: Box, shrink: int = 1) -> Bytes:
     top, left = box.top // shrink, box.left // shrink
     return image[top : top + box.height // shrink, left : left + box.width // shrink]
-
-
-def _resize(image: Bytes, size: int) -> Bytes:
-    """(y, x, channel) to `size` by `size`, as Pillow's bilinear filter does it."""
-    if image.shape[:2] == (size, size):
-        return image
-    planar = image.strides[1] == 1
-    view = image[None].transpose(0, 3, 1, 2)
-    view = view.copy() if planar else image.copy()[None].transpose(0, 3, 1, 2)
-    resized = torch.nn.functional.interpolate(
-        torch.from_numpy(view), (size, size), mode="bilinear", antialias=True
-    )
-    return resized.numpy()[0].transpose(1, 2, 0)
-
-
-def _split(image: Bytes, planes: Bytes) -> None:
-    """Copy (y, x, channel) to (channel, y, x), without the filler of RGBX."""
-    if image.shape[2] > len(planes) and image.strides[1:] == (4, 1):
-        # Whole pixels shift in vector registers, where single bytes would go one at a time.
-        np.right_shift(image.view("<u4")[..., 0], _SHIFTS, out=planes, casting="unsafe")
-    else:
-        planes[...] = image.transpose(2, 0, 1)[: len(planes)]
-
-
-def _flip(batch: Bytes, chosen: NDArray[np.bool_]) -> None:
-    batch[chosen] = batch[chosen][..., ::-1]
-
-
-def _pad_crop(batch: Bytes, step: PadCrop, draws: NDArray[np.float64]) -> Bytes:
-    count, channels, height, width = batch.shape
-    pad = step.padding
-    padded = np.zeros((count, channels, height + 2 * pad, width + 2 * pad), np.uint8)
-    padded[:, :, pad : pad + height, pad : pad + width] = batch
-    windows = sliding_window_view(padded, (step.size, step.size), axis=(2, 3))
-    top, left = (draws * windows.shape[2:4]).astype(np.intp).T
-    return np.ascontiguousarray(windows[np.arange(count), :, top, left])
-
-
-def _normalize(batch: Bytes, step: Normalize) -> NDArray[np.float32]:
-    mean, std = (np.array(each, np.float32).reshape(-1, 1, 1) for each in (step.mean, step.std))
-    out = np.divide(batch, np.float32(255), dtype=np.float32)
-    out -= mean
-    out /= std
-    return out
 
 
 def _to_pil(planes: Bytes) -> Image.Image:
