@@ -1,0 +1,142 @@
+"""Class maps: from class names to the numbers that a model sees."""
+
+import io
+import json
+import numbers
+import os
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from lazyds.errors import SourceError
+from lazyds.files.local import LocalFile
+from lazyds.files.urls import PathLike, is_url
+from lazyds.files.workspace import Workspace
+from lazyds.progress import printable
+from lazyds.sources.images.report import Report, some
+from lazyds.sources.unpickling import unpickle
+
+ClassMap: TypeAlias = Mapping[str, int] | Mapping[int, int] | Sequence[str] | PathLike
+# Spreadsheets write 3 as 3.0.
+_WHOLE = re.compile(r"([+-]?[0-9]{1,18})(\.0*)?")
+
+
+def whole_number(value: object) -> int | None:
+    """The integer that a value is or spells, if any."""
+    match = _WHOLE.fullmatch(str(value).strip())
+    return int(match[1]) if match else None
+
+
+def comparable(name: str) -> str:
+    """A name in one Unicode form: macOS stores an accent apart from its letter."""
+    return unicodedata.normalize("NFC", name)
+
+
+def read_bytes(file: LocalFile) -> bytes:
+    with file.open() as handle:
+        return handle.readall()
+
+
+def read_text(file: LocalFile) -> str:
+    """A text file in any Unicode encoding, with or without a byte order mark."""
+    data = read_bytes(file)
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise SourceError(
+            f"{file.label} is not UTF-8 text (line {line}). Save it as UTF-8."
+        ) from None
+
+
+def read_json(file: LocalFile) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if found.setdefault(key, value) != value:
+                raise SourceError(f"{file.label} gives {some([key])} two values. Keep one.")
+        return found
+
+    try:
+        return json.loads(read_text(file), object_pairs_hook=unique)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise SourceError(f"{file.label} is not valid JSON ({error}). Mend it there.") from None
+
+
+def fetch_beside(workspace: Workspace, path: str, folder: str) -> LocalFile:
+    """A file by its path as given, or failing that from the data's folder, as timm finds it."""
+    beside = os.path.join(folder, path)
+    if not is_url(path) and not os.path.exists(path) and os.path.isfile(beside):
+        path = beside
+    files = workspace.find(path)
+    if len(files) > 1:
+        raise SourceError(f"{files[0].label} is one of {len(files)} files that match. Name one.")
+    return workspace.fetch(files[0])
+
+
+def load_class_map(
+    class_map: ClassMap, workspace: Workspace, folder: str, report: Report
+) -> dict[str, int]:
+    """A class map in any of its forms, in the order of its numbers."""
+    found: Any = class_map
+    label = "class_map"
+    if isinstance(class_map, str | os.PathLike):
+        file = fetch_beside(workspace, os.fspath(class_map), folder)
+        label, suffix = file.label, os.path.splitext(file.label)[1].lower()
+        if suffix in {".pkl", ".pickle"}:
+            found = unpickle(io.BytesIO(read_bytes(file)), label)
+        elif suffix == ".json":
+            found = read_json(file)
+        else:
+            found = _lines(read_text(file), label, report)
+    if isinstance(found, list | tuple):
+        found = _numbered(found, label, report)
+    if not isinstance(found, Mapping) or not found:
+        raise SourceError(
+            f"{label} names no classes. Give a list of names, or a mapping from name to number."
+        )
+    mapping = {}
+    for name, value in found.items():
+        number = whole_number(value)
+        if number is None or not isinstance(name, str | numbers.Integral):
+            raise SourceError(
+                f"{label} maps {printable(repr(name))} to {printable(repr(value)[:80])}, but a "
+                "class map leads from names to whole numbers. Turn it round, or give a list of "
+                "names."
+            )
+        # A name from `os.listdir` may stand for bytes that are no UTF-8.
+        text = str(name).encode(errors="surrogateescape").decode(errors="backslashreplace")
+        mapping[text] = number
+    return dict(sorted(mapping.items(), key=lambda pair: (pair[1], pair[0])))
+
+
+def _lines(text: str, label: str, report: Report) -> list[str]:
+    # DOS editors end a file with Ctrl-Z.
+    lines = [line.strip() for line in io.StringIO(text.rstrip("\x1a").rstrip(), newline=None)]
+    if "" in lines:
+        report.note(
+            f"Line {lines.index('') + 1} of {printable(label)} is blank, and takes up a class "
+            "number as in timm. Delete it if the classes after it should move up."
+        )
+    return lines
+
+
+def _numbered(names: Sequence[object], label: str, report: Report) -> dict[object, int]:
+    found: dict[object, int] = {}
+    repeated = []
+    for number, name in enumerate(names):
+        if not isinstance(name, str | numbers.Integral):
+            raise SourceError(
+                f"Entry {number} of {label} is {printable(repr(name)[:80])}, and no name. Give a "
+                "list of names, or a mapping from name to number."
+            )
+        if name in found:
+            repeated.append(str(name))
+        if name != "":
+            found[name] = number
+    if repeated:
+        report.note(
+            f"{printable(label)} repeats {some(repeated)}. The last place counts, as in timm."
+        )
+    return found

@@ -1,0 +1,144 @@
+"""The variables of `Images`. Each pickles as the paths of two stages."""
+
+from io import FileIO
+
+import numpy as np
+from PIL import Image
+
+from lazyds.errors import CacheError
+from lazyds.imaging.decode import CHANNELS, check_image, decode_image
+from lazyds.model.column import SLAB_BYTES, TEXT, Array, Column, RunColumn
+from lazyds.model.runs import Rows, cut_runs, offsets_of
+from lazyds.sources.images.members import Members, Stage, read_into
+from lazyds.sources.images.sidecars import texts_of
+from lazyds.sources.images.survey import SHRUNK_FILE, Decoding
+
+
+class _PerSample(Column):
+    def __init__(self, index: Members, samples: Stage) -> None:
+        self.index, self.samples = index, samples
+        self.shape, self.dtype = samples["members"].shape, TEXT
+
+    def release(self) -> None:
+        self.index.release()
+        self.samples.release()
+
+
+class Names(_PerSample):
+    """Each image's name."""
+
+    def take(self, rows: Rows) -> Array:
+        return np.array(self.index.names(self.samples["members"][rows]), TEXT)
+
+
+class Sidecars(_PerSample):
+    """What each image's sidecar of one kind says."""
+
+    def __init__(self, index: Members, samples: Stage, kind: str) -> None:
+        super().__init__(index, samples)
+        self.kind, self.block_rows = kind, 4096
+
+    def take(self, rows: Rows) -> Array:
+        texts = texts_of(self.index, self.samples[self.kind][rows])
+        return np.array([text.strip() for text in texts] if self.kind == "cls" else texts, TEXT)
+
+
+class Sizes(_PerSample):
+    """How many bytes each image has."""
+
+    def __init__(self, index: Members, samples: Stage) -> None:
+        super().__init__(index, samples)
+        self.dtype = np.dtype(np.int64)
+
+    def take(self, rows: Rows) -> Array:
+        edges = self.samples["edges"]
+        sizes: Array = edges[rows + 1] - edges[rows]
+        return sizes
+
+
+class Pixels(_PerSample):
+    """Each image's centre square, resized."""
+
+    # A notebook that shows one image waits for a whole block.
+    block_rows = 32
+
+    def __init__(self, index: Members, samples: Stage, size: int, decoding: Decoding) -> None:
+        super().__init__(index, samples)
+        self.decoding = decoding
+        self.shape = (len(self), CHANNELS[decoding.mode], size, size)
+        self.dtype = np.dtype(np.uint8)
+
+    def take(self, rows: Rows) -> Array:
+        out, members = self.empty(len(rows)), self.samples["members"][rows]
+        _, channels, size, _ = self.shape
+        mode, upright = self.decoding.mode, self.decoding.exif_orientation
+        files = zip(self.index.each(members), self.index.described(members), strict=True)
+        for planes, (data, name) in zip(out, files, strict=True):
+            image = decode_image(data, mode=mode, exif_orientation=upright, name=name)
+            pixels = np.frombuffer(_square(image, size).tobytes(), np.uint8)
+            planes[...] = pixels.reshape(size, size, channels).transpose(2, 0, 1)
+        return out
+
+
+def _square(image: Image.Image, size: int) -> Image.Image:
+    width, height = image.size
+    if width != height:
+        # Halves round to even, as in torchvision. `resize(box=)` would blend in what lies outside.
+        side = min(width, height)
+        left, top = round((width - side) / 2), round((height - side) / 2)
+        image = image.crop((left, top, left + side, top + side))
+    return image.resize((size, size), Image.Resampling.BILINEAR)
+
+
+class Encoded(RunColumn):
+    """The images' files, end to end."""
+
+    block_rows = SLAB_BYTES
+
+    def __init__(
+        self, index: Members, samples: Stage, decoding: Decoding, *, checking: bool = False
+    ) -> None:
+        self.index, self.samples, self.decoding, self.checking = index, samples, decoding, checking
+        self.shape, self.dtype = (int(samples["edges"][-1]),), np.dtype(np.uint8)
+
+    def for_storage(self) -> Column:
+        """The same bytes, but an image that does not decode raises, and so is never cached."""
+        return Encoded(self.index, self.samples, self.decoding, checking=not self.decoding.surveyed)
+
+    def runs(self, starts: Rows, counts: Rows) -> Array:
+        rows, within, lengths = cut_runs(self.samples["edges"], starts, counts)
+        edges = offsets_of(lengths)
+        out, members = self.empty(int(edges[-1])), self.samples["members"][rows]
+        pieces = [edges[:-1], members, within, lengths]
+        if self.decoding.max_side is not None:
+            offsets = self.samples["shrunk"][rows]
+            shrunk = offsets >= 0
+            self._fill_shrunk(out, edges[:-1][shrunk], (offsets + within)[shrunk], lengths[shrunk])
+            pieces = [each[~shrunk] for each in pieces]
+        self.index.fill(out, *pieces)
+        if self.checking:
+            # Reads cut through images. The one that gets an image's first byte checks all of it.
+            first = within == 0
+            self._check(out, edges[:-1][first], members[first], lengths[first])
+        return out
+
+    def _fill_shrunk(self, out: Array, at: Rows, offsets: Rows, lengths: Rows) -> None:
+        try:
+            with FileIO(self.samples.folder / SHRUNK_FILE) as file:
+                for begin, offset, length in np.column_stack([at, offsets, lengths]).tolist():
+                    read_into(file, offset, out.data[begin : begin + length])
+        except FileNotFoundError:
+            raise CacheError(
+                f"The shrunk images in {self.samples.folder} have gone. Open the source again."
+            ) from None
+
+    def _check(self, out: Array, at: Rows, members: Rows, lengths: Rows) -> None:
+        whole = (lengths == self.index["sizes"][members]).tolist()
+        rest = self.index.each(members[np.logical_not(whole)])
+        spans = zip(at.tolist(), (at + lengths).tolist(), whole, strict=True)
+        for name, (begin, end, is_whole) in zip(self.index.described(members), spans, strict=True):
+            check_image(out.data[begin:end] if is_whole else next(rest), name=name)
+
+    def release(self) -> None:
+        self.index.release()
+        self.samples.release()

@@ -1,0 +1,188 @@
+"""The saved index of a set of images: its members, and their order, classes and sidecars.
+
+Beside what `Members` reads, it has arrays in sample order: `order` (each image's member),
+`groups` (its place in `facts["classes"]`, or -1) and one for each kind of sidecar found.
+"""
+
+import re
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from lazyds.errors import SourceError
+from lazyds.files.local import LocalFile
+from lazyds.files.locate import natural_key
+from lazyds.files.workspace import Workspace
+from lazyds.model.runs import Rows
+from lazyds.sources.images.inputs import Archives, Folder
+from lazyds.sources.images.listing import IMAGE, Listing
+from lazyds.sources.images.members import Members
+from lazyds.sources.images.report import some
+from lazyds.sources.images.sidecars import pair_sidecars
+from lazyds.sources.images.tar import shown
+
+# Raise this when what a stage holds changes, so that old ones are not read.
+VERSION = 1
+_DIGITS = re.compile(r"\d+")
+
+
+def open_index(
+    workspace: Workspace, inputs: Archives | Folder, listing: Listing, labelling: str | None
+) -> Members:
+    """The index of what `inputs` holds now. Archives are scanned into `listing` if it is new."""
+    archives: list[tuple[LocalFile, str, str]] = []
+    if isinstance(inputs, Folder):
+        state: object = [inputs.label, listing.state(), listing.folders, listing.report.left_out]
+    elif labelling == "torchvision":
+        raise SourceError(
+            f'labelling="torchvision" is for folders of images, but {inputs.label} is packed. '
+            "Leave it out, and number the classes as you like with class_map=."
+        )
+    else:
+        archives = inputs.fetch(workspace)
+        state = [[file.path, file.label, file.stamp, prefix] for file, prefix, _ in archives]
+
+    def build(folder: Path) -> None:
+        if archives:
+            listing.add_archives(archives)
+        _save(Members(folder), listing, [each[0] for each in archives], inputs.label, labelling)
+
+    wanted = [*map(shown, listing.suffixes), bool(listing.sidecar_kinds), labelling]
+    return Members(workspace.stage("index", inputs.name, [VERSION, state, wanted], build))
+
+
+def _save(
+    index: Members, listing: Listing, files: list[LocalFile], label: str, labelling: str | None
+) -> None:
+    images = np.flatnonzero(np.asarray(listing.kinds) == IMAGE)
+    if labelling == "torchvision":
+        order = _torchvision_order(listing, images)
+    else:
+        order = _natural_order(listing, images)
+    if not len(order):
+        raise _no_images(listing, label)
+    _report_duplicates(listing, order)
+    sidecars = pair_sidecars(listing, order)
+    if labelling == "torchvision":
+        classes, groups = _top_folders(listing, order)
+    elif labelling == "timm":
+        classes, groups = _nearest_folders(listing, order, stems=not sidecars)
+    else:
+        classes, groups = [], np.full(len(order), -1)
+    index.save(
+        {
+            "label": label,
+            "root": None if files else label,
+            "files": [[file.path, file.label, file.stamp] for file in files],
+            "scopes": [[scope.file, scope.prefix] for scope in listing.scopes],
+            "classes": classes,
+            "sidecars": list(sidecars),
+            "report": asdict(listing.report),
+        },
+        utf8=np.frombuffer(listing.utf8, np.uint8),
+        edges=listing.edges,
+        places=listing.places,
+        sizes=listing.sizes,
+        scopes=listing.scope_ids,
+        order=order,
+        groups=groups.astype(np.int32),
+        **sidecars,
+    )
+
+
+def sort_key(name: str) -> str:
+    """A string that sorts as `natural_key` does, in a quarter of the memory of that list."""
+    return _DIGITS.sub(_number_key, name.lower())
+
+
+def _number_key(run: re.Match[str]) -> str:
+    # NUL ends the text before it, and a longer number is a larger one.
+    digits = str(int(run[0]))
+    return f"\0{chr(len(digits))}{digits}"
+
+
+def _natural_order(listing: Listing, images: Rows) -> Rows:
+    """timm's: by the path inside the innermost tar, and then by which tar that is."""
+    ranks = np.array([scope.rank for scope in listing.scopes])
+    images = images[np.argsort(ranks[np.asarray(listing.scope_ids)[images]], kind="stable")]
+    keys = np.empty(len(images), object)
+    last, last_key = "", ""
+    for row, member in enumerate(images.data):
+        folder, slash, base = listing.name(member).decode(errors="surrogateescape").rpartition("/")
+        if folder != last:
+            last, last_key = folder, sort_key(folder + slash)
+        keys[row] = last_key + sort_key(base)
+    return images[np.argsort(keys, kind="stable")]
+
+
+def _torchvision_order(listing: Listing, images: Rows) -> Rows:
+    """By class, folder and file name, each as a plain string. An image needs a class folder."""
+    keys = {}
+    for member in images.data:
+        name = listing.name(member)
+        folder, _, base = name.decode(errors="surrogateescape").rpartition("/")
+        if folder:
+            keys[member] = f"{folder.partition('/')[0]}\0{folder}\0{base}"
+        else:
+            listing.report.leave_out("loose", shown(name))
+    return np.array(sorted(keys, key=keys.__getitem__), np.int64)
+
+
+def _top_folders(listing: Listing, order: Rows) -> tuple[list[str], Rows]:
+    tops = [shown(listing.name(member).partition(b"/")[0]) for member in order.data]
+    places = {name: place for place, name in enumerate(sorted({*listing.folders, *tops}))}
+    return list(places), np.array([places[top] for top in tops], np.int64)
+
+
+def _nearest_folders(listing: Listing, order: Rows, *, stems: bool) -> tuple[list[str], Rows]:
+    """timm's: the folder that an image is directly in, or else the stem of its tar.
+
+    Tars whose images have sidecars are WebDataset shards, whose names say nothing of a class.
+    """
+    found: dict[str, int] = {}
+    groups = np.empty(len(order), np.int64)
+    for row, member in enumerate(order.data):
+        name = shown(listing.name(member).rpartition(b"/")[0].rpartition(b"/")[2])
+        if not name and stems:
+            name = listing.scopes[listing.scope_ids[member]].stem
+        groups[row] = found.setdefault(name, len(found))
+    if set(found) == {""}:
+        return [], np.full(len(order), -1)
+    classes = sorted(found, key=lambda name: (natural_key(name), name))
+    return classes, np.argsort([found[name] for name in classes])[groups]
+
+
+def _report_duplicates(listing: Listing, order: Rows) -> None:
+    # Neighbours first by hash, so that a million names need not be held as objects.
+    hashes = np.fromiter((hash(listing.name(member)) for member in order.data), np.int64)
+    hashes ^= np.asarray(listing.scope_ids)[order]
+    _, which, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+    suspects = Counter(
+        listing.scopes[listing.scope_ids[member]].prefix + shown(listing.name(member))
+        for member in order[counts[which] > 1].data
+    )
+    if twice := [name for name, count in suspects.items() if count > 1]:
+        listing.report.note(
+            f"Some names occur more than once ({some(twice)}), and each copy is a sample. If later "
+            "copies replace earlier ones, extract the tar and name the folder.",
+            duplicate_names=twice,
+        )
+
+
+def _no_images(listing: Listing, label: str) -> SourceError:
+    count = listing.others + len(listing.kinds)
+    examples = listing.examples or [shown(listing.name(0)) for _ in listing.kinds[:1]]
+    found = f"only {count:,} other files, such as {some(examples)}" if count else "and no files"
+    suffixes = " ".join(map(shown, listing.suffixes))
+    return SourceError(
+        " ".join(
+            [
+                f"{label} holds no images, {found}.",
+                *listing.report.sentences(),
+                f"Images are the files that are not hidden and end in {suffixes}. Check the path, "
+                "or give other endings with suffixes=.",
+            ]
+        )
+    )

@@ -1,0 +1,197 @@
+"""`labels=`: each image's class, from a table that names the images or follows their order."""
+
+import csv
+import io
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from lazyds.errors import SourceError
+from lazyds.files.local import LocalFile
+from lazyds.files.urls import PathLike
+from lazyds.progress import printable
+from lazyds.sources.images.classes import comparable, read_json, read_text, whole_number
+from lazyds.sources.images.listing import SUFFIXES
+from lazyds.sources.images.report import Report, some
+
+Labels: TypeAlias = Mapping[str, str | int] | Sequence[str | int] | PathLike
+_CLASS_HEADINGS = {"label", "labels", "class", "target", "category"}
+# Kaggle's table for ImageNet follows each class with its boxes.
+_KAGGLE_HEADING = "predictionstring"
+_AMBIGUOUS = -1
+_PROBED_LINES = 200
+
+
+class _Names:
+    """Finds an image by its name, or by the end of it, with or without the suffix."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = names
+        self._whole: dict[str, int] = {}
+        for row, name in enumerate(names):
+            self._whole.setdefault(comparable(name), row)
+        self._ends: dict[str, int] | None = None
+
+    def find(self, written: str) -> int | None:
+        name = comparable(written.strip()).removeprefix("./")
+        if name in self._whole:
+            return self._whole[name]
+        if self._ends is None:
+            self._ends = {}
+            for whole, row in self._whole.items():
+                for end in _ends(whole):
+                    for form in (end, end.rpartition(".")[0]):
+                        self._ends[form] = row if self._ends.get(form, row) == row else _AMBIGUOUS
+        name = name.replace("\\", "/").removeprefix("./")
+        if name in self._ends:
+            return self._ends[name]
+        # A table may know the images by a longer path than the archive does.
+        return next((self._whole[end] for end in _ends(name) if end in self._whole), None)
+
+    def first_copies(self) -> Iterator[int]:
+        """For each image, the first that has its name."""
+        return (self._whole[comparable(name)] for name in self.names)
+
+
+def _ends(name: str) -> Iterator[str]:
+    while name:
+        yield name
+        name = name.partition("/")[2]
+
+
+def classes_from(labels: Labels | LocalFile, names: Sequence[str], report: Report) -> list[str]:
+    """The class of each named image. It is empty where `labels` gives none."""
+    finder = _Names(names)
+    found: Any = labels
+    label = "labels"
+    if isinstance(labels, LocalFile):
+        label = labels.label
+        if os.path.splitext(label)[1].lower() == ".json":
+            found = read_json(labels)
+        else:
+            lines = io.StringIO(read_text(labels).rstrip("\x1a"), newline=None)
+            filled = [line.strip("\n") for line in lines if line.strip()]
+            if pairs := _table(filled, finder, label):
+                return _by_name(pairs, finder, label, report)
+            found = _column(filled, finder, label)
+    if isinstance(found, Mapping):
+        return _by_name(
+            [(str(k), _class(v, label)) for k, v in found.items()], finder, label, report
+        )
+    if not isinstance(found, list | tuple) or len(found) != len(names):
+        count = f"{len(found):,} classes" if isinstance(found, list | tuple) else "no classes"
+        raise SourceError(
+            f"{label} lists {count} and no image names, but there are {len(names):,} images. Give "
+            "one class for each image in sample order, with no heading, or name the images."
+        )
+    return [_class(value, label) for value in found]
+
+
+def _class(value: object, label: str) -> str:
+    if isinstance(value, str):
+        return value.strip()
+    if (number := whole_number(value)) is None:
+        raise SourceError(
+            f"{label} gives the class {printable(repr(value)[:80])}. Each image takes one name or "
+            "one whole number. Add other targets to the dataset with ds.assign."
+        )
+    return str(number)
+
+
+def _by_name(
+    pairs: Sequence[tuple[str, str]], finder: _Names, label: str, report: Report
+) -> list[str]:
+    classes, unknown = [""] * len(finder.names), []
+    for name, value in pairs:
+        row = finder.find(name)
+        if row is None:
+            unknown.append(name)
+        elif row == _AMBIGUOUS:
+            raise SourceError(
+                f"{some([name])} in {label} fits several images. Write more of its path, as in "
+                f"{some(finder.names[:1])}."
+            )
+        elif classes[row] not in ("", value):
+            raise SourceError(
+                f"{label} gives {some([finder.names[row]])} two classes, "
+                f"{some([classes[row], value])}. Keep one."
+            )
+        else:
+            classes[row] = value
+    if len(unknown) == len(pairs):
+        raise _no_match(unknown, finder, label)
+    if unknown:
+        report.note(
+            f"{printable(label)} names {len(unknown):,} missing images: {some(unknown)}.",
+            labels_without_image=len(unknown),
+        )
+    return [classes[row] for row in finder.first_copies()]
+
+
+def _no_match(written: Sequence[str], finder: _Names, label: str) -> SourceError:
+    return SourceError(
+        f"{label} names none of the images: it has {some(written) or 'nothing'}, and they are "
+        f"{some(finder.names)}. Give each image's name and then its class."
+    )
+
+
+def _split(lines: Sequence[str], separator: str) -> list[list[str]]:
+    if separator == " ":
+        # Names may hold spaces, so one with a suffix is taken whole.
+        pattern = re.compile(r"""\s*"?(.+?\.\w+|\S+?)"?\s+"?(.*?)"?\s*""")
+        return [list(m.groups()) if (m := pattern.fullmatch(line)) else [line] for line in lines]
+    rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    return [[cell.strip() for cell in row] for row in rows]
+
+
+def _table(lines: Sequence[str], finder: _Names, label: str) -> list[tuple[str, str]]:
+    """The names and classes in a table. The separator is the one that lays image names bare."""
+    try:
+        hits = Counter(
+            (separator, column)
+            for separator in "\t;,| "
+            for row in _split(lines[:: 1 + len(lines) // _PROBED_LINES], separator)
+            for column, cell in enumerate(row if len(row) > 1 else ())
+            if finder.find(cell) is not None
+        )
+        if not hits:
+            return []
+        separator, named = max(hits, key=lambda each: (hits[each], -each[1]))
+        rows = [row for row in _split(lines, separator) if any(row)]
+    except csv.Error as error:
+        raise SourceError(f"{label} is not a table ({error}). Check its quotes.") from None
+    cells = [row[named] if named < len(row) else "" for row in rows]
+    first = next(
+        at
+        for at, cell in enumerate(cells)
+        if finder.find(cell) is not None or cell.lower().endswith(SUFFIXES)
+    )
+    headings = [cell.lower() for cell in rows[first - 1]] if first else []
+    column = _class_column(rows[first:], named, headings, label)
+    values = [row[column] if column < len(row) else "" for row in rows[first:]]
+    if headings[column : column + 1] == [_KAGGLE_HEADING]:
+        values = [value.partition(" ")[0] for value in values]
+    return list(zip(cells[first:], values, strict=True))
+
+
+def _class_column(rows: list[list[str]], named: int, headings: list[str], label: str) -> int:
+    others = {column for row in rows for column, cell in enumerate(row) if cell} - {named}
+    headed = {column for column, heading in enumerate(headings) if heading in _CLASS_HEADINGS}
+    choices = others if len(others) == 1 else headed & others
+    if len(choices) != 1:
+        raise SourceError(
+            f"{label} has {len(others)} columns beside the image names, as in "
+            f"{some(max(rows, key=len))}. Head the one that holds the classes 'label', or keep no "
+            "other."
+        )
+    return choices.pop()
+
+
+def _column(lines: Sequence[str], finder: _Names, label: str) -> list[str]:
+    """One class to a line. A table whose names fit no image must not pass for that."""
+    words = [line.strip() for line in lines]
+    if any(re.search(r"[\s;,|]", word) or word.lower().endswith(SUFFIXES) for word in words):
+        raise _no_match(words, finder, label)
+    return words

@@ -1,0 +1,144 @@
+"""Reading the files that an index lists."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lazyds.errors import CacheError, MissingFileError, SourceError
+from lazyds.files.local import LocalFile, Stamp
+from lazyds.model.arrays import Saved
+from lazyds.model.column import Array
+from lazyds.model.runs import Rows, group_by, offsets_of
+from lazyds.progress import printable
+from lazyds.sources.images.listing import fingerprint
+from lazyds.sources.images.tar import shown
+
+
+class Stage:
+    """A stage's arrays and its one JSON file, each opened on first use. It pickles as its path."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._arrays: dict[str, Array] = {}
+
+    def __reduce__(self) -> tuple[type["Stage"], tuple[Path]]:
+        return type(self), (self.folder,)
+
+    def __getitem__(self, name: str) -> Array:
+        array = self._arrays.get(name)
+        if array is None:
+            array = self._arrays[name] = self.column(name).array
+        return array
+
+    def column(self, name: str) -> Saved:
+        return Saved(self.folder / f"{name}.npy")
+
+    @cached_property
+    def facts(self) -> Any:
+        try:
+            return json.loads((self.folder / "facts.json").read_bytes())
+        except (OSError, ValueError) as error:
+            raise CacheError(
+                f"The index {self.folder} cannot be read ({error}). Delete that folder if it is "
+                "still there, and open the source again."
+            ) from error
+
+    def save(self, facts: object, **arrays: Any) -> None:
+        (self.folder / "facts.json").write_text(json.dumps(facts))
+        for name, array in arrays.items():
+            np.save(self.folder / f"{name}.npy", array, allow_pickle=False)
+
+    def release(self) -> None:
+        self._arrays = {}
+
+
+class Members(Stage):
+    """The images and sidecars of an index, each known by its number. No handle outlives a read."""
+
+    def inner_names(self, members: Rows) -> list[bytes]:
+        """Each member's path inside its innermost tar, or inside the folder."""
+        utf8, edges = self["utf8"].data, self["edges"]
+        spans = zip(edges[members].tolist(), edges[members + 1].tolist(), strict=True)
+        return [bytes(utf8[begin:end]) for begin, end in spans]
+
+    def names(self, members: Rows) -> list[str]:
+        """Each member's name, through the tars that hold it."""
+        scopes = self.facts["scopes"]
+        pairs = zip(self["scopes"][members].tolist(), self.inner_names(members), strict=True)
+        return [scopes[scope][1] + shown(name) for scope, name in pairs]
+
+    def described(self, members: Rows) -> list[str]:
+        """Each member's name and whereabouts, for messages."""
+        return [f"{name} in {self.facts['label']}" for name in self.names(members)]
+
+    def fill(self, out: Array, at: Rows, members: Rows, within: Rows, lengths: Rows) -> None:
+        """Read `lengths` bytes, from `within` each member on, to `at` in `out`."""
+        view, places = out.data, self["places"][members]
+        pieces = np.column_stack([at, at + lengths, within, places])
+        if (root := self.facts["root"]) is not None:
+            named = zip(self.inner_names(members), pieces.tolist(), strict=True)
+            for name, (begin, end, skip, place) in named:
+                with open_loose(root, name, place) as file:
+                    read_into(file, skip, view[begin:end])
+            return
+        for scope, chosen in group_by(self["scopes"][members].astype(np.int64)):
+            with self._archive(scope) as file:
+                for begin, end, skip, place in pieces[chosen].tolist():
+                    read_into(file, place + skip, view[begin:end])
+
+    def _archive(self, scope: int) -> AbstractContextManager[FileIO]:
+        path, label, stamp = self.facts["files"][self.facts["scopes"][scope][0]]
+        return LocalFile(path, label, Stamp(*stamp)).open()
+
+    def each(self, members: Rows) -> Iterator[memoryview]:
+        """Each member's bytes. They are read a few megabytes at a time."""
+        sizes = self["sizes"][members]
+        for _, chosen in group_by(offsets_of(sizes)[:-1] >> 22):
+            edges = offsets_of(sizes[chosen])
+            out = np.empty(edges[-1], np.uint8)
+            self.fill(out, edges[:-1], members[chosen], np.zeros_like(chosen), sizes[chosen])
+            for begin, end in zip(edges.tolist(), edges[1:].tolist(), strict=False):
+                yield out.data[begin:end]
+
+
+def read_into(file: FileIO, offset: int, view: memoryview) -> None:
+    """Fill `view` from `offset` on."""
+    file.seek(offset)
+    done = file.readinto(view) or 0
+    while done < len(view):
+        if not (more := file.readinto(view[done:])):
+            raise SourceError(f"{file.name!r} ends at byte {offset + done}. Open it again.")
+        done += more
+
+
+@contextmanager
+def open_loose(root: str, name: bytes, expected: int) -> Iterator[FileIO]:
+    """A file of a folder, which must be as it was listed from first to last."""
+    path = os.path.join(root, os.fsdecode(name))
+    try:
+        file = FileIO(path)
+    except FileNotFoundError:
+        raise MissingFileError(
+            f"{printable(path)} has gone since lazyds listed it. Open the folder again."
+        ) from None
+    except OSError as error:
+        raise SourceError(
+            f"{printable(path)} cannot be read: {error.strerror}. Make it readable, or move it "
+            "out of the folder."
+        ) from error
+    with file:
+        try:
+            yield file
+        finally:
+            if fingerprint(Stamp.of(os.fstat(file.fileno()))) != expected:
+                raise SourceError(
+                    f"{printable(path)} has changed since lazyds listed it, so old and new data "
+                    "could mix. Open the folder again."
+                )

@@ -1,0 +1,231 @@
+"""`Images`, the source."""
+
+import numbers
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, asdict, dataclass, fields
+from typing import Any, Literal
+
+from lazyds.digests import digest_json
+from lazyds.files.local import LocalFile
+from lazyds.files.locate import Checksums, Paths, freeze_paths
+from lazyds.files.urls import redact
+from lazyds.files.workspace import Workspace
+from lazyds.imaging.decode import CHANNELS, MAX_PIXELS
+from lazyds.imaging.fields import encoded_attrs
+from lazyds.model.column import Stretch
+from lazyds.model.source import Identity
+from lazyds.model.table import SAMPLE, Field, Ragged, Table
+from lazyds.sources.images.classes import ClassMap, fetch_beside, load_class_map, read_bytes
+from lazyds.sources.images.columns import Encoded, Names, Pixels, Sidecars, Sizes
+from lazyds.sources.images.index import open_index
+from lazyds.sources.images.inputs import Archives, Folder, locate
+from lazyds.sources.images.labels import Labels
+from lazyds.sources.images.listing import SUFFIXES, Listing
+from lazyds.sources.images.members import Members, Stage
+from lazyds.sources.images.report import Report
+from lazyds.sources.images.samples import save_samples
+from lazyds.sources.images.survey import Decoding
+
+_BYTES = "image_byte"
+_CHOICES = {
+    "on_error": ("raise", "skip"),
+    "mode": tuple(CHANNELS),
+    "labelling": ("timm", "torchvision", None),
+}
+_MOST = {"size": int(MAX_PIXELS**0.5), "max_side": 65_500, "quality": 100}
+
+
+@dataclass(frozen=True, repr=False)
+class Images:
+    """Images in a tar, a folder of tars, a tar of tars, WebDataset shards or a folder.
+
+    It gives `image`, `name`, and where there are classes `label` and `attrs["class_to_index"]`.
+
+    Attributes:
+        path: A path, a URL, a glob or a list of them.
+        size: Crop each image to its centre square, and resize that to this side. Without it,
+            `image` holds each file's bytes, as a ragged variable.
+        class_map: The number of each class: a mapping, a list of names, or a text, JSON or pickle
+            file. Images of other classes are left out and reported.
+        labels: The class of each image: a mapping from its name, a list in sample order, or a
+            text, CSV or JSON file.
+        checksum: `"algorithm:hexdigest"` of the archive, or a mapping from file name to that.
+        unpacked_checksum: The same, of what a compressed archive unpacks to.
+        on_error: `"skip"` leaves out images that do not decode or have no label, and lists them
+            in `attrs["skipped"]`. The first opening then checks every image.
+        mode: The colours that images are converted to.
+        exif_orientation: Turn photographs upright as their EXIF data says.
+        labelling: Whose rules make classes and an order of folder names. `None` makes no classes.
+        suffixes: The endings of the files that are images. By default, all the usual ones.
+        sidecars: Read the `.cls`, `.txt` and `.json` files that are named after images.
+        max_side: Without `size`, shrink and encode again each image whose longer side is above
+            this. The first opening does that.
+        quality: The JPEG quality of shrunk images.
+    """
+
+    path: Paths
+    _: KW_ONLY
+    size: int | None = None
+    class_map: ClassMap | None = None
+    labels: Labels | None = None
+    checksum: Checksums = None
+    unpacked_checksum: Checksums = None
+    on_error: Literal["raise", "skip"] = "raise"
+    mode: Literal["RGB", "L", "RGBA"] = "RGB"
+    exif_orientation: bool = False
+    labelling: Literal["timm", "torchvision"] | None = "timm"
+    suffixes: Sequence[str] | None = None
+    sidecars: bool = True
+    max_side: int | None = None
+    quality: int = 90
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}.")
+        for name, most in _MOST.items():
+            value = getattr(self, name)
+            whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+            if not (1 <= value <= most if whole else value is None and name != "quality"):
+                raise ValueError(f"{name} must be a whole number from 1 to {most}, not {value!r}.")
+        if self.size and self.max_side:
+            raise ValueError("size stores pixels and max_side stores files. Give only one.")
+        for each in fields(self):
+            object.__setattr__(self, each.name, _plain(getattr(self, each.name)))
+        object.__setattr__(self, "path", freeze_paths(self.path))
+        if self.suffixes is not None:
+            given = [self.suffixes] if isinstance(self.suffixes, str) else self.suffixes
+            endings = {each.lower() if "." in each else f".{each.lower()}" for each in given}
+            object.__setattr__(self, "suffixes", tuple(sorted(endings)))
+
+    def __repr__(self) -> str:
+        options = [
+            f"{each.name}={_brief(getattr(self, each.name))}"
+            for each in fields(self)[1:]
+            if getattr(self, each.name) != each.default
+        ]
+        return f"Images({', '.join([_brief(self.path), *options])})"
+
+    def __hash__(self) -> int:
+        return hash(self.path)
+
+    def identify(self, workspace: Workspace) -> Identity:
+        inputs, _ = self._locate(workspace)
+        labels = self._labels(workspace, inputs)
+        if isinstance(labels, LocalFile):
+            file = labels
+            digest = workspace.remember(
+                "digest", "labels", file.stamp, lambda: digest_json(read_bytes(file).hex())
+            )
+        else:
+            digest = digest_json(labels)
+        # Only torchvision makes a class of a folder without images.
+        named = isinstance(inputs, Archives) or self.labelling == "torchvision"
+        options = {
+            **asdict(self._decoding),
+            "size": self.size,
+            "class_map": digest_json(self._class_map(workspace, inputs, Report())),
+            "labels": digest,
+            "labelling": self.labelling,
+            "suffixes": self.suffixes and list(self.suffixes),
+            "sidecars": self.sidecars,
+            "names": digest_json(list(inputs.names) if named else []),
+        }
+        return Identity(inputs.name, inputs.digests(workspace), options=options)
+
+    def read(self, workspace: Workspace) -> Table:
+        inputs, listing = self._locate(workspace)
+        report, decoding = inputs.report, self._decoding
+        class_map = self._class_map(workspace, inputs, report)
+        labels = self._labels(workspace, inputs)
+        index = open_index(workspace, inputs, listing, self.labelling)
+        key = [
+            index.folder.parent.name,
+            class_map,
+            [labels.label, labels.stamp] if isinstance(labels, LocalFile) else digest_json(labels),
+            asdict(decoding) if decoding.surveyed else None,
+        ]
+        samples = Stage(
+            workspace.stage(
+                "samples",
+                inputs.name,
+                key,
+                lambda folder: save_samples(Stage(folder), index, labels, class_map, decoding),
+            )
+        )
+        for stage in (index, samples):
+            report.add(Report(**stage.facts["report"]))
+        attrs = report.tell(inputs.label)
+        if samples.facts["class_to_index"] is not None:
+            attrs["class_to_index"] = dict(samples.facts["class_to_index"])
+        return self._table(index, samples, attrs)
+
+    def _table(self, index: Members, samples: Stage, attrs: dict[str, Any]) -> Table:
+        ragged = {}
+        if self.size is None:
+            marks = encoded_attrs(self.mode, self.exif_orientation)
+            image = Field((_BYTES,), Encoded(index, samples, self._decoding), marks)
+            sizes = Sizes(index, samples)
+            ragged[_BYTES] = Ragged(Stretch(samples.column("edges"), 0, len(sizes)), sizes)
+        else:
+            pixels = Pixels(index, samples, self.size, self._decoding)
+            image = Field((SAMPLE, "channel", "y", "x"), pixels)
+        found = {"image": image}
+        if "label" in samples.facts["arrays"]:
+            found["label"] = Field((SAMPLE,), samples.column("label"))
+        found["name"] = Field((SAMPLE,), Names(index, samples))
+        for kind in index.facts["sidecars"]:
+            numbered = kind == "cls" and samples.facts["numbered_cls"]
+            column = samples.column(kind) if numbered else Sidecars(index, samples, kind)
+            found[kind] = Field((SAMPLE,), column)
+        return Table(found, ragged, attrs)
+
+    @property
+    def _decoding(self) -> Decoding:
+        skip = self.on_error == "skip"
+        quality = self.quality if self.max_side else 0
+        return Decoding(self.mode, bool(self.exif_orientation), skip, self.max_side, quality)
+
+    def _locate(self, workspace: Workspace) -> tuple[Archives | Folder, Listing]:
+        listing = Listing(self.suffixes or SUFFIXES, self.sidecars)
+        checksums = self.checksum, self.unpacked_checksum
+        return locate(workspace, self.path, checksums, listing), listing
+
+    def _class_map(
+        self, workspace: Workspace, inputs: Archives | Folder, report: Report
+    ) -> dict[str, int] | None:
+        if self.class_map is None:
+            return None
+        return load_class_map(self.class_map, workspace, inputs.label, report)
+
+    def _labels(self, workspace: Workspace, inputs: Archives | Folder) -> Labels | LocalFile | None:
+        if isinstance(self.labels, str):
+            return fetch_beside(workspace, self.labels, inputs.label)
+        return self.labels
+
+
+def _plain(value: Any) -> Any:
+    """A copy in built-in types, so that the caller's later edits cannot change the source."""
+    if value is None or type(value) in (str, int, bool):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "items"):
+        return {str(_plain(key)): _plain(each) for key, each in value.items()}
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    if isinstance(value, set | frozenset | bytes):
+        raise TypeError(f"Expected a list, whose order counts, but got a {type(value).__name__}.")
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return tuple(map(_plain, value))
+    return value
+
+
+def _brief(value: Any) -> str:
+    """An option for `repr`: no credentials, and no page of labels, but never alike if unlike."""
+    if isinstance(value, tuple | Mapping) and len(value) > 8:
+        return f"<{len(value)} entries, {digest_json(value)}>"
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_brief, value))}]"
+    return repr(redact(value) if isinstance(value, str) else value)
