@@ -1,0 +1,140 @@
+"""The `Records` source."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, asdict, dataclass, fields, replace
+from typing import Any, Literal
+
+from lazyds.errors import SourceError, warn
+from lazyds.files.local import LocalFile
+from lazyds.files.locate import Checksums, File, Paths, freeze_paths
+from lazyds.files.urls import redact
+from lazyds.files.workspace import Workspace
+from lazyds.model.source import Identity
+from lazyds.model.table import Table
+from lazyds.sources.hdf5.attrs import read_attrs
+from lazyds.sources.hdf5.handles import flush_writers, opened
+from lazyds.sources.records import index
+from lazyds.sources.records.options import (
+    Elements,
+    Keys,
+    Kinds,
+    Options,
+    element_rules,
+    paths_by_name,
+)
+
+
+@dataclass(frozen=True, repr=False)
+class Records:
+    """HDF5 files with one group per record, such as a molecule or an episode.
+
+    A sample is one conformer or step, or a whole record where there are none. The variable
+    `record` names its record. Values whose length varies are ragged.
+
+    Attributes:
+        path: A path, an fsspec URL, a glob or a list of them. Several files are joined.
+        keys: The arrays to read from each record: a list of paths within it, or a mapping from
+            new name to path. `None` is all.
+        group: The group whose members are the records, if that is not the root.
+        checksum: `"algorithm:hexdigest"` of the file as named, or a mapping from name to that.
+        unpacked_checksum: The same for the content of a compressed file.
+        kinds: What the axes of a key mean, where tags and shapes do not say: `"per_system"`,
+            `"per_atom"`, `"per_pair"`, `"per_record"` or `"per_record_atom"`. Give a mapping
+            from key to kind, or one kind for all arrays.
+        on_missing: Where a record lacks a key: `"raise"`, `"skip"` the record, or `"drop_key"`.
+        on_nan: Where a conformer holds a NaN: `"keep"` it, `"skip"` it, or `"raise"`.
+        elements: Keep the records that fit any of these tuples of atomic numbers. A record fits
+            if it has every positive number's element, and no negative number's.
+    """
+
+    path: Paths
+    _: KW_ONLY
+    keys: Keys = None
+    group: str | None = None
+    checksum: Checksums = None
+    unpacked_checksum: Checksums = None
+    kinds: Kinds = None
+    on_missing: Literal["raise", "skip", "drop_key"] = "raise"
+    on_nan: Literal["keep", "skip", "raise"] = "keep"
+    elements: Elements = None
+
+    def __post_init__(self) -> None:
+        # Copies, so that a later edit of the caller's list or dict does not change the source.
+        copies: dict[str, Any] = {
+            "path": freeze_paths(self.path),
+            "elements": tuple(map(tuple, element_rules(self.elements))) or None,
+        }
+        if self.keys is not None:
+            copies["keys"] = (self.keys,) if isinstance(self.keys, str) else tuple(self.keys)
+        for name in ("keys", "kinds", "checksum", "unpacked_checksum"):
+            if isinstance(getattr(self, name), Mapping):
+                copies[name] = dict(getattr(self, name))
+        for name, value in copies.items():
+            object.__setattr__(self, name, value)
+        self._options()
+
+    def identify(self, workspace: Workspace) -> Identity:
+        """Say what would be read, without reading any data."""
+        files, options = self._find(workspace), asdict(self._options())
+        keys = options.pop("keys")
+        if keys and all(name == path for name, path in keys.items()):
+            keys = list(keys)
+        return Identity(files[0].stem, [workspace.digest(file) for file in files], keys, options)
+
+    def read(self, workspace: Workspace) -> Table:
+        """Give the samples lazily. The first call for some files and options indexes them."""
+        found, options = self._find(workspace), self._options()
+        files = [workspace.fetch(file) for file in found]
+        key = [index.FORMAT, [file.stamp for file in files], asdict(options)]
+        folder = workspace.stage(
+            "index", found[0].stem, key, lambda draft: index.build(files, options, draft)
+        )
+        table = index.load(folder, files)
+        if report := index.describe_dropped(table.attrs):
+            warn(f"{index.label_of(files)}: {report}")
+        return replace(table, attrs={**_file_attrs(files, options.group), **table.attrs})
+
+    def _find(self, workspace: Workspace) -> list[File]:
+        files = workspace.find(self.path, self.checksum, self.unpacked_checksum)
+        if not files:
+            raise SourceError("Records was given an empty list of files. Name at least one.")
+        for file in files:
+            flush_writers(file.location)
+        return files
+
+    def _options(self) -> Options:
+        kinds = dict(self.kinds) or None if isinstance(self.kinds, Mapping) else self.kinds
+        group = (self.group or "").strip("/")
+        rules = element_rules(self.elements)
+        return Options(paths_by_name(self.keys), group, kinds, self.on_missing, self.on_nan, rules)
+
+    def __hash__(self) -> int:
+        return hash((self.path, self.group))
+
+    def __repr__(self) -> str:
+        path = freeze_paths(self.path)
+        shown = [repr(redact(path) if isinstance(path, str) else list(map(redact, path)))]
+        for each in fields(self)[1:]:
+            if (value := getattr(self, each.name)) != each.default:
+                if each.name.endswith("checksum") and isinstance(value, Mapping):
+                    value = {redact(name): checksum for name, checksum in value.items()}
+                shown.append(f"{each.name}={value!r}")
+        return f"Records({', '.join(shown)})"
+
+
+def _file_attrs(files: list[LocalFile], group: str) -> dict[str, Any]:
+    """The attrs of the root and of the records' group, where all the files agree on them."""
+    found = []
+    for file in files:
+        with opened(file, keep=False) as handle:
+            found.append({**read_attrs(handle["/"]), **read_attrs(handle[group or "/"])})
+    return {
+        name: value
+        for name, value in found[0].items()
+        if all(name in other and _same(value, other[name]) for other in found[1:])
+    }
+
+
+def _same(first: Any, second: Any) -> bool:
+    plain = [each.tolist() if hasattr(each, "tolist") else each for each in (first, second)]
+    return repr(plain[0]) == repr(plain[1])
