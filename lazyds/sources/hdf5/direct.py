@@ -1,0 +1,135 @@
+"""Reading rows by byte offset, which takes neither an HDF5 handle nor h5py's global lock."""
+
+import contextlib
+import math
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from lazyds.errors import CacheError, SourceError
+from lazyds.files.local import LocalFile
+from lazyds.files.workspace import Workspace
+from lazyds.model.arrays import Memory, Saved
+from lazyds.model.column import SLAB_BYTES, Array, Column, RunColumn
+from lazyds.model.runs import Rows, expand_runs, merge_runs
+from lazyds.model.views import Joined
+from lazyds.sources.hdf5.stored import Storage
+
+# One read costs about as much as copying this many bytes.
+_READ_BYTES = 8192
+# Every task carries the offsets of this many chunks. More are saved as an index.
+_MOST_CARRIED = 256
+
+
+class Extents(RunColumn):
+    """Bytes that lie in a file in pieces of one size, at `offsets`."""
+
+    def __init__(self, file: LocalFile, offsets: Column, piece: int, length: int) -> None:
+        self.file, self.offsets, self.piece = file, offsets, piece
+        self.shape, self.dtype = (length,), np.dtype(np.uint8)
+
+    def runs(self, starts: Rows, counts: Rows) -> Array:
+        starts, counts = merge_runs(starts, counts)
+        first = starts // self.piece
+        spans = (starts + counts - 1) // self.piece - first + 1
+        pieces = expand_runs(first, spans)
+        origins = pieces * self.piece
+        begins = np.maximum(np.repeat(starts, spans), origins)
+        ends = np.minimum(np.repeat(starts + counts, spans), origins + self.piece)
+        places, sizes = merge_runs(self.offsets.take(pieces) + begins - origins, ends - begins)
+        out = self.empty(int(counts.sum()))
+        view, done = out.data, 0
+        with self.file.open() as handle:
+            for place, size in zip(places.tolist(), sizes.tolist(), strict=True):
+                handle.seek(place)
+                end = done + size
+                while done < end:
+                    if not (got := handle.readinto(view[done:end])):
+                        raise SourceError(
+                            f"{self.file.label} ends before byte {place + size}, where its data "
+                            "should. Copy or download it again."
+                        )
+                    done += got
+        return out
+
+    def release(self) -> None:
+        self.offsets.release()
+
+
+class Direct(RunColumn):
+    """The rows that a column of bytes holds end to end, in the file's own dtype."""
+
+    def __init__(self, data: Column, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self.data, self.shape, self.dtype = data, (*shape, *dtype.shape), dtype.base
+
+    def take(self, rows: Rows) -> Array:
+        if len(rows) > 1:
+            low, high = int(rows.min()), int(rows.max()) + 1
+            if (high - low) * self.row_bytes <= min(len(rows) * _READ_BYTES, SLAB_BYTES):
+                return self.read(low, high).take(rows - low, axis=0)
+        return super().take(rows)
+
+    def runs(self, starts: Rows, counts: Rows) -> Array:
+        data = self.data.runs(starts * self.row_bytes, counts * self.row_bytes)
+        return data.view(self.dtype).reshape(-1, *self.shape[1:])
+
+    def release(self) -> None:
+        self.data.release()
+
+
+def direct_column(
+    workspace: Workspace, storage: Storage, dataset: h5py.Dataset, dtype: np.dtype[Any]
+) -> Direct | None:
+    """The stored bytes as rows of `dtype`, if every row is there, whole and unfiltered."""
+    shape, file = storage.shape or (1,), storage.file
+    row_bytes = math.prod(shape[1:]) * dtype.itemsize
+    length = shape[0] * row_bytes
+    if not length or storage.is_filtered or dataset.is_virtual:
+        return None
+    if storage.segments:
+        return Direct(Joined([_whole(*each) for each in storage.segments]), shape, dtype)
+    if not storage.chunk_rows:
+        offset = dataset.id.get_offset()
+        if offset is None or dataset.id.get_storage_size() != length:
+            return None
+        return Direct(_whole(file, offset, length), shape, dtype)
+    # HDF5 versions disagree on whether a chunk's address counts the user block.
+    if dataset.chunks[1:] != shape[1:] or dataset.file.userblock_size:
+        return None
+    piece, count = storage.chunk_rows * row_bytes, math.ceil(shape[0] / storage.chunk_rows)
+    if dataset.id.get_storage_size() != count * piece:
+        return None
+    offsets = _chunk_offsets(workspace, storage, dataset, count)
+    if offsets is None or offsets.load().min() < 0:
+        return None
+    return Direct(Extents(file, offsets, piece, length), shape, dtype)
+
+
+def _whole(file: LocalFile, offset: int, size: int) -> Extents:
+    return Extents(file, Memory(np.array([offset], np.int64)), size, size)
+
+
+def _chunk_offsets(
+    workspace: Workspace, storage: Storage, dataset: h5py.Dataset, count: int
+) -> Column | None:
+    def find() -> Rows:
+        offsets, rows = np.full(count, -1, np.int64), storage.chunk_rows
+
+        def note(chunk: Any) -> None:
+            if (index := chunk.chunk_offset[0] // rows) < count:
+                offsets[index] = chunk.byte_offset
+
+        dataset.id.chunk_iter(note)
+        return offsets
+
+    def build(folder: Path) -> None:
+        np.save(folder / "offsets.npy", find())
+
+    if count <= _MOST_CARRIED:
+        return Memory(find())
+    # Where the index cannot be saved, h5py still reads the rows.
+    with contextlib.suppress(CacheError):
+        return Saved(storage.stage(workspace, "chunks", build) / "offsets.npy")
+    return None

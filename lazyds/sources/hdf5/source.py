@@ -1,0 +1,128 @@
+"""The `HDF5` source."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from functools import partial
+
+from lazyds.errors import SourceError
+from lazyds.files.local import LocalFile
+from lazyds.files.locate import Checksums, File, Paths, freeze_paths
+from lazyds.files.urls import is_url, redact
+from lazyds.files.workspace import Workspace
+from lazyds.model.source import Identity
+from lazyds.model.table import Table
+from lazyds.sources.hdf5.handles import flush_writers
+from lazyds.sources.hdf5.links import Link, linked_digests
+from lazyds.sources.hdf5.stored import dotted
+from lazyds.sources.hdf5.tables import table_of
+from lazyds.sources.hdf5.walk import Walk
+
+
+@dataclass(frozen=True, repr=False)
+class HDF5:
+    """Arrays that share their first axis, which becomes `sample`, in HDF5 or netCDF-4 files.
+
+    Values are h5py's, in native byte order, with text decoded and no CF decoding. A `/` in a
+    name becomes `.`, each field of a compound type becomes a variable, and a variable-length
+    dataset becomes a ragged one. What cannot be kept is listed in `attrs["left_out"]`.
+
+    Attributes:
+        path: A path, a URL, a glob or a list of them. Several files are joined along `sample`.
+        keys: The datasets to read, all of one length: a list of names, or a mapping from new
+            name to path. By default all are read: the largest gives the number of samples, and
+            small ones of other lengths, such as class names, ride along.
+        group: The group to read in, instead of the root.
+        checksum: `"algorithm:hexdigest"` of the file, or a mapping from file name to that.
+        unpacked_checksum: The same for the content of a gzipped file.
+    """
+
+    path: Paths
+    _: KW_ONLY
+    keys: Sequence[str] | Mapping[str, str] | None = None
+    group: str | None = None
+    checksum: Checksums = None
+    unpacked_checksum: Checksums = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", freeze_paths(self.path))
+        for name in ("keys", "checksum", "unpacked_checksum"):
+            if isinstance(value := getattr(self, name), Mapping):
+                object.__setattr__(self, name, dict(value))
+        if self.keys is not None and not isinstance(self.keys, Mapping):
+            listed = [self.keys] if isinstance(self.keys, str) else self.keys
+            object.__setattr__(self, "keys", tuple(dict.fromkeys(listed)))
+        if self.keys is not None:
+            self._paths()
+
+    def identify(self, workspace: Workspace) -> Identity:
+        files = self._files(workspace)
+        digests, linked = [], []
+        for file in files:
+            digests.append(digest := workspace.digest(file))
+            others = []
+            if not is_url(file.location):
+                find = partial(self._links, workspace, file)
+                others = linked_digests(workspace, file, digest, [self._group, self._paths()], find)
+            digests += others
+            linked.append(len(others))
+        options = {"group": self._group, **({"linked": linked} if any(linked) else {})}
+        return Identity(files[0].stem, digests, self.keys, options)
+
+    def read(self, workspace: Workspace) -> Table:
+        files = self._files(workspace)
+        walks = [self._walk(workspace, file, workspace.fetch(file)) for file in files]
+        return table_of(workspace, walks, dotted(self._group), chosen=self.keys is not None)
+
+    def _files(self, workspace: Workspace) -> list[File]:
+        files = workspace.find(self.path, self.checksum, self.unpacked_checksum)
+        if not files:
+            raise SourceError("HDF5 was given an empty list of files. Name at least one.")
+        for file in files:
+            flush_writers(file.location)
+        return files
+
+    def _walk(self, workspace: Workspace, file: File, local: LocalFile) -> Walk:
+        # A download has no folder to look in, and must not pull this machine's files into a cache.
+        follow = local.path == file.location
+        return Walk(workspace, local, self._group, self._paths(), follow=follow)
+
+    def _links(self, workspace: Workspace, file: File, local: LocalFile) -> dict[Link, LocalFile]:
+        return self._walk(workspace, file, local).links
+
+    @property
+    def _group(self) -> str:
+        return "/".join(part for part in (self.group or "").split("/") if part)
+
+    def _paths(self) -> dict[str, str] | None:
+        """The path in the file for each name."""
+        if self.keys is None:
+            return None
+        keys = self.keys
+        pairs = list(keys.items() if isinstance(keys, Mapping) else zip(keys, keys, strict=True))
+        if not pairs or not all(isinstance(t, str) and dotted(t) for pair in pairs for t in pair):
+            raise SourceError(
+                f"keys={keys!r} does not name datasets. Pass a list of names, a mapping from new "
+                "name to path, or None for all."
+            )
+        paths: dict[str, str] = {}
+        for name, path in pairs:
+            if (other := paths.setdefault(dotted(name), path)) != path:
+                raise SourceError(
+                    f"The keys {other!r} and {path!r} both give a variable named {dotted(name)!r}. "
+                    "Name them apart with keys={'new_name': 'path/in/file'}."
+                )
+        return paths
+
+    def __repr__(self) -> str:
+        path = freeze_paths(self.path)
+        shown = [repr(redact(path) if isinstance(path, str) else [*map(redact, path)])]
+        for name in (each.name for each in fields(self)[1:]):
+            if (value := getattr(self, name)) is not None:
+                if name != "keys" and isinstance(value, Mapping):
+                    value = {redact(file): checksum for file, checksum in value.items()}
+                shown.append(f"{name}={list(value) if isinstance(value, tuple) else value!r}")
+        return f"HDF5({', '.join(shown)})"
+
+    def __hash__(self) -> int:
+        # Mappings have no hash, and equal sources need only agree on what is hashed.
+        return hash((self.path, self.group))
