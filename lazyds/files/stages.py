@@ -2,31 +2,50 @@
 
 Each piece is a folder `stages/<kind>/<name>-<id>/` in the cache folder, where the id is a digest
 of all that the piece depends on. `prune` knows a stage by that name and by its marker file.
+
+Files are written in a private draft, which is then renamed to a digest of its content. So no
+reader's file is ever replaced by an equal one, and makers that race all end up with one copy.
 """
 
 import contextlib
+import errno
 import json
+import logging
 import os
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from lazyds.digests import digest_json
-from lazyds.errors import CacheError
+from lazyds.errors import CacheError, LazydsError
+from lazyds.files.checksums import SHA256, hash_file
 from lazyds.files.lease import lease
+from lazyds.files.local import LocalFile
 from lazyds.files.store import TEMPORARY_SUFFIX, LocalStore, write
 from lazyds.files.urls import slug
+from lazyds.progress import printable
+
+logger = logging.getLogger("lazyds")
 
 STAGES = "stages"
 MARKER = ".lazyds"
 _VALUE = "value.json"
+_RECORD = "made.json"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 T = TypeVar("T")
 
 
 def stage_folder(root: Path, kind: str, name: str, key: object) -> LocalStore:
     """Where the stage for a JSON `key` belongs. The folder may not exist."""
     return LocalStore(str(root / STAGES / kind / f"{slug(name)}-{digest_json(key)}"))
+
+
+def file_name(name: str) -> str:
+    """A name from a URL or a path, made safe for a file in a stage. It keeps its suffix."""
+    stem, suffix = os.path.splitext(name)
+    return f"{slug(stem)}.{slug(suffix)[:10]}" if suffix else slug(stem)
 
 
 @contextlib.contextmanager
@@ -49,42 +68,195 @@ def unwritable(location: str, error: OSError) -> CacheError:
     )
 
 
+@dataclass(frozen=True)
+class Built:
+    """What a maker knows about the files that it wrote.
+
+    Attributes:
+        checksums: By file name. Files that are not named here are read back and hashed.
+        facts: JSON values to keep with the files.
+    """
+
+    checksums: Mapping[str, str] = field(default_factory=dict)
+    facts: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Made:
+    """A stage's files, each with the stamp at which it had its checksum."""
+
+    folder: Path
+    files: Mapping[str, LocalFile]
+    checksums: Mapping[str, str]
+    facts: Mapping[str, Any]
+
+
+class Stage:
+    """Files that are made once for a JSON `key`, and trusted only on their checksums."""
+
+    def __init__(self, root: Path, kind: str, name: str, key: object) -> None:
+        self.folder = stage_folder(root, kind, name, key)
+        self._work = f"making the {kind} stage of {name}"
+
+    def facts(self) -> dict[str, Any]:
+        """The facts last kept, whatever has become of the files."""
+        record = _read(self.folder, _RECORD)
+        return dict(record["facts"]) if record else {}
+
+    def load(self, *, rehash: bool = True) -> Made | None:
+        """The files, if they are sound. Only one whose stamp has changed needs hashing again."""
+        record = _read(self.folder, _RECORD)
+        if record is None:
+            return None
+        files = self._files(record["checksums"])
+        if files is None:
+            return None
+        if touched := [n for n in files if list(files[n].stamp) != record["stamps"][n]]:
+            if not rehash or not self._sound({n: files[n] for n in touched}, record["checksums"]):
+                return None
+            with contextlib.suppress(OSError):
+                _write(self.folder, _RECORD, record | {"stamps": _stamps(files)})
+        return Made(self._home(record["checksums"]), files, record["checksums"], record["facts"])
+
+    def make(
+        self, build: Callable[[Path], Built], *, again: bool = False, resume: bool = False
+    ) -> Made:
+        """Have `build` fill a folder, unless another process gets there first.
+
+        Args:
+            build: Writes the files.
+            again: Distrust what was made before this call.
+            resume: Keep the folder if `build` fails, and hand it to the next `build`.
+        """
+
+        def serial() -> object:
+            return (_read(self.folder, _RECORD) or {}).get("serial")
+
+        distrusted = serial() if again else None
+        with working_in(self.folder, self._work):
+            try:
+                # Drafts are cleared once only, or makers whose leases fail could clear each
+                # other's for ever.
+                clear = True
+                while True:
+                    if serial() != distrusted and (made := self.load()):
+                        return made
+                    draft = Path(self.folder.path(_draft_name()))
+                    if clear:
+                        self._clear_drafts(draft if resume and not again else None)
+                    if made := self._attempt(draft, build, keep=resume):
+                        return made
+                    clear = False
+            except OSError as error:
+                if self._is_to_blame(error):
+                    raise unwritable(self.folder.location, error) from error
+                raise
+
+    def discard(self) -> None:
+        """Delete files that turned out to be the wrong ones."""
+        if record := _read(self.folder, _RECORD):
+            with contextlib.suppress(OSError):
+                self.folder.remove(_RECORD)
+                self.folder.remove(self._home(record["checksums"]).name)
+
+    def _clear_drafts(self, heir: Path | None) -> None:
+        for name in self.folder.names():
+            if name.endswith(TEMPORARY_SUFFIX) and os.path.isdir(self.folder.path(name)):
+                # Renamed first: an owner that still runs must not publish half of its draft.
+                target = heir.name if heir and not heir.exists() else _draft_name()
+                with contextlib.suppress(OSError):
+                    self.folder.move(name, target)
+                    if not heir or target != heir.name:
+                        self.folder.remove(target)
+
+    def _attempt(self, draft: Path, build: Callable[[Path], Built], keep: bool) -> Made | None:
+        """Build and publish. Gives `None` if another process took the draft for a dead one's."""
+        files = draft / "files"
+        try:
+            files.mkdir(parents=True, exist_ok=True)
+            (draft / MARKER).touch()
+        except FileNotFoundError:
+            return None
+        try:
+            made = self._publish(files, build(files))
+            keep = False
+            return made
+        except Exception:
+            if (draft / MARKER).exists():
+                raise
+            return None
+        finally:
+            if not (keep and LocalStore(str(files)).names()):
+                self.folder.remove(draft.name)
+
+    def _publish(self, draft: Path, built: Built) -> Made:
+        written, checksums = {}, {}
+        for path in filter(Path.is_file, draft.rglob("*")):
+            name = path.relative_to(draft).as_posix()
+            with path.open("r+b") as handle:
+                os.fsync(handle.fileno())
+            written[name] = LocalFile.at(str(path))
+            checksums[name] = built.checksums.get(name) or hash_file(written[name], SHA256)
+        # A draft that was cleared and then made anew by its builder lacks files, and its marker.
+        os.stat(draft.parent / MARKER)
+        home = self._home(checksums)
+        try:
+            draft.rename(home)
+        except OSError:
+            files = self._files(checksums)
+            if files is None or not self._sound(files, checksums):
+                self.folder.remove(home.name)
+                draft.rename(home)
+            else:
+                written = files
+        # Renaming a folder leaves the stamps of the files inside as they were.
+        files = {n: LocalFile(str(home / n), str(home / n), f.stamp) for n, f in written.items()}
+        record = {"checksums": checksums, "stamps": _stamps(files), "facts": built.facts}
+        _write(self.folder, _RECORD, record | {"serial": uuid.uuid4().hex})
+        return Made(home, files, checksums, built.facts)
+
+    def _home(self, checksums: Mapping[str, str]) -> Path:
+        return Path(self.folder.path(digest_json(checksums)[:16]))
+
+    def _files(self, checksums: Mapping[str, str]) -> dict[str, LocalFile] | None:
+        home = self._home(checksums)
+        try:
+            return {name: LocalFile.at(str(home / name)) for name in checksums}
+        except LazydsError:
+            return None
+
+    def _sound(self, files: Mapping[str, LocalFile], checksums: Mapping[str, str]) -> bool:
+        for name, file in files.items():
+            if hash_file(file, checksums[name]) != checksums[name]:
+                logger.info("%s is damaged, and will be made again", printable(file.path))
+                return False
+        return True
+
+    def _is_to_blame(self, error: OSError) -> bool:
+        """Whether an error is the cache folder's fault, and not the fault of what was read."""
+        # NumPy reports a full disk without an errno.
+        return not isinstance(error, LazydsError) and (
+            error.errno in _NO_ROOM
+            or str(error.filename).startswith(self.folder.location)
+            or self.folder.free_bytes() < 1 << 20
+        )
+
+
 def staged(root: Path, kind: str, name: str, key: object, build: Callable[[Path], object]) -> Path:
     """A folder of files made once for `key`. `build` fills a private one, which is then renamed."""
-    folder = stage_folder(root, kind, name, key)
-    done = Path(folder.path("data"))
-    if done.is_dir():
-        return done
-    with working_in(folder, f"making the {kind} of {name}"):
-        if done.is_dir():
-            return done
-        for debris in folder.names():
-            if debris.endswith(TEMPORARY_SUFFIX):
-                folder.remove(debris)
-        draft = Path(folder.path(uuid.uuid4().hex[:12] + TEMPORARY_SUFFIX))
-        try:
-            draft.mkdir()
-            build(draft)
-            for path in draft.iterdir():
-                with path.open("r+b") as file:
-                    os.fsync(file.fileno())
-            draft.rename(done)
-        except OSError as error:
-            if type(error).__module__ != "builtins":
-                raise
-            if not done.is_dir():
-                raise unwritable(folder.location, error) from error
-        finally:
-            folder.remove(draft.name)
-    return done
+
+    def fill(draft: Path) -> Built:
+        logger.info("Making the %s of %s", kind, printable(name))
+        build(draft)
+        return Built()
+
+    stage = Stage(root, kind, name, key)
+    return (stage.load() or stage.make(fill)).folder
 
 
 def recall(root: Path, kind: str, name: str, key: object) -> Any:
     """What `remembered` holds for `key`, or `None`."""
-    try:
-        return json.loads(stage_folder(root, kind, name, key).read(_VALUE))
-    except (OSError, ValueError):
-        return None
+    return _read(stage_folder(root, kind, name, key), _VALUE)
 
 
 def remembered(root: Path, kind: str, name: str, key: object, compute: Callable[[], T]) -> T:
@@ -97,7 +269,29 @@ def remembered(root: Path, kind: str, name: str, key: object, compute: Callable[
                 stack.enter_context(working_in(folder, f"finding the {kind} of {name}"))
             value = recall(root, kind, name, key)
             if value is None:
-                value = compute()
+                # Through JSON now, so that the first caller gets what later ones will.
+                value = json.loads(json.dumps(compute()))
                 with contextlib.suppress(OSError):
-                    write(folder, _VALUE, json.dumps(value).encode())
+                    _write(folder, _VALUE, value)
     return cast(T, value)
+
+
+def _draft_name() -> str:
+    return uuid.uuid4().hex[:12] + TEMPORARY_SUFFIX
+
+
+def _stamps(files: Mapping[str, LocalFile]) -> dict[str, list[int]]:
+    return {name: list(file.stamp) for name, file in files.items()}
+
+
+def _write(folder: LocalStore, name: str, value: object) -> None:
+    write(folder, name, json.dumps({"digest": digest_json(value), "value": value}).encode())
+
+
+def _read(folder: LocalStore, name: str) -> Any:
+    """A value that `_write` left, or `None` if it is missing or damaged."""
+    try:
+        stored = json.loads(folder.read(name))
+        return stored["value"] if stored["digest"] == digest_json(stored["value"]) else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None

@@ -1,31 +1,24 @@
 """What a source is handed to get at its files."""
 
-import hashlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 import platformdirs
 
 from lazyds.digests import digest_json
+from lazyds.errors import LazydsError
 from lazyds.files import stages
+from lazyds.files.chain import Chain
+from lazyds.files.chain import FileDigest as FileDigest
+from lazyds.files.ledger import Ledger, NotAtHand
 from lazyds.files.local import LocalFile
 from lazyds.files.locate import Checksums, File, Paths, expand
 from lazyds.files.urls import PathLike, StorageOptions, is_url, normalize
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class FileDigest:
-    """A file's identity. Only `checksum` counts toward a key, since the rest may be unknown."""
-
-    name: str
-    size: int | None
-    checksum: str
-    unpacked: "FileDigest | None" = None
 
 
 def cache_location(cache_dir: PathLike | None) -> str:
@@ -56,39 +49,35 @@ class Workspace:
         choices = (cache_location(cache_dir), cache_location(None), _user_cache())
         self.root = Path(next(each for each in choices if not is_url(each)))
         self.seen: dict[str, LocalFile] = {}
-        self._storage_options = storage_options
-        self._force_download = force_download
+        self._ledger = Ledger(self.root, storage_options, force_download)
         self._witnessed: list[str] = []
 
     def find(
         self, path: Paths, checksum: Checksums = None, unpacked_checksum: Checksums = None
     ) -> list[File]:
         """The files, or folders, that a source's arguments name."""
-        return expand(path, checksum, unpacked_checksum)
+        return expand(path, checksum, unpacked_checksum, self._ledger.options)
 
     def digest(self, file: File) -> FileDigest:
-        """A file's identity. A declared checksum is taken as it is; else the file is hashed once."""
-        local = self.fetch(file)
-
-        def compute() -> str:
-            with local.open() as handle:
-                return "sha256:" + hashlib.file_digest(handle, "sha256").hexdigest()
-
-        checksum = file.checksum or self.remember("digest", file.name, local.stamp, compute)
-        return FileDigest(file.name, local.stamp.size, checksum)
+        """A file's identity. A declared checksum is taken as it is; else it is hashed once."""
+        if not file.declared and os.path.isfile(file.location):
+            self.watch(file.location)
+        return Chain(file, self._ledger).digest()
 
     def fetch(self, file: File) -> LocalFile:
         """The file on this machine, unpacked, and checked against any declared checksum."""
-        return self.watch(file.location)
+        return self._hand_out(Chain(file, self._ledger).fetch())
 
     def at_hand(self, file: File) -> LocalFile | None:
         """What `fetch` gives, if that takes no download, unpacking or hashing."""
-        return self.fetch(file) if os.path.exists(file.location) else None
+        try:
+            return self._hand_out(Chain(file, replace(self._ledger, idle=True)).fetch())
+        except (NotAtHand, LazydsError):
+            return None
 
     def watch(self, path: str, label: str | None = None) -> LocalFile:
         """A local file as it is, such as a class map or one that another file links to."""
-        self.seen[path] = LocalFile.at(path, label)
-        return self.seen[path]
+        return self._hand_out(LocalFile.at(path, label))
 
     def witness(self, state: str) -> None:
         """Count a digest of some other state, such as a folder's listing, toward `token`."""
@@ -110,3 +99,7 @@ class Workspace:
     def recall(self, kind: str, name: str, key: object) -> object:
         """What `remember` holds for `key`, or `None`."""
         return stages.recall(self.root, kind, name, key)
+
+    def _hand_out(self, file: LocalFile) -> LocalFile:
+        self.seen[file.path] = file
+        return file
