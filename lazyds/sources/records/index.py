@@ -12,6 +12,7 @@ from lazyds.files.local import LocalFile
 from lazyds.model.arrays import Memory, Saved
 from lazyds.model.runs import Rows, offsets_of
 from lazyds.model.table import RECORD, SAMPLE, Table, ragged_names
+from lazyds.sources.hdf5.attrs import name_text
 from lazyds.sources.records.filters import Mask, fitting, holding, narrowed
 from lazyds.sources.records.keys import UNKNOWN
 from lazyds.sources.records.kinds import Axes
@@ -125,11 +126,7 @@ class _Choice:
                 )
         if asked:
             return dict(asked)
-        if len(self.survey) == 1 and keys and all("/" in path for path in keys):
-            raise SourceError(
-                f"{self.label} has one group, which holds only groups. If those are the records, "
-                f"pass group={self.survey.groups[0].decode(errors='replace')!r}. Else list keys=."
-            )
+        _check_depth(self.survey)
         paths: dict[str, str] = {}
         for path, key in sorted(keys.items()):
             if key.problem or not key.forms:
@@ -248,6 +245,21 @@ class _Choice:
         )
 
 
+def _check_depth(survey: Survey) -> None:
+    """Refuse to take the parent of the records for a record, as a forgotten `group` would."""
+    if any(key.records > 1 for key in survey.keys.values()):
+        return
+    nested, direct = set(), set()
+    for key in survey.keys.values():
+        if key.entries and not key.is_attr:
+            (nested if b"/" in key.path else direct).add(key.entries[0])
+    for record in sorted(nested - direct)[:1]:
+        raise SourceError(
+            f"The {survey.where(record)} holds only groups. If those are the records, pass "
+            f"group={name_text(survey.groups[record])!r}. If not, list the keys= to read."
+        )
+
+
 def _check_names(variables: Sequence[Variable]) -> None:
     taken = {RECORD: "the names of the records", SAMPLE: "a dimension"}
     for variable in variables:
@@ -256,7 +268,7 @@ def _check_names(variables: Sequence[Variable]) -> None:
             dict.fromkeys(ragged_names(variable.dim) if variable.dim else (), "a coordinate")
         )
     for variable in variables:
-        path = variable.key.path.decode(errors="replace")
+        path = name_text(variable.key.path)
         if variable.name in taken:
             raise collision(variable.name, taken[variable.name], path)
         taken[variable.name] = path

@@ -64,6 +64,16 @@ class Key:
     forms: list[Form] = field(default_factory=list)
     entries: "array[int]" = field(default_factory=lambda: array("q"))
 
+    @property
+    def records(self) -> int:
+        """How many records have the key."""
+        return len(self.entries) // 4
+
+    @property
+    def is_attr(self) -> bool:
+        """Whether the first record that has the key has it as an attr of its group."""
+        return self.entries[2] == IN_ATTR
+
     def by_record(self, records: int) -> "Entries":
         """The entries, with `UNKNOWN` for the records that have none."""
         found = np.frombuffer(self.entries, np.int64).reshape(-1, 4)

@@ -58,7 +58,10 @@ def variables_of(axes: Axes, path: str, name: str, kept: Rows) -> Iterator[Varia
     # Where every kept record is empty, only the others know the shape of a row.
     sizes = [inner[kept, axis].max() for axis in range(ragged, inner.shape[1])]
     row_shape = tuple(int(n if n >= 0 else inner[:, ragged + i].max()) for i, n in enumerate(sizes))
-    attrs = {"units": _units(name, forms), "property_type": key.property_type}
+    # modelforge calls metadata "dimensionless" where it was given no units, which is no claim.
+    stated = [each for each in forms if key.tag != Kind.RECORD or each[1].units != "dimensionless"]
+    which = "units_where_stated" if 0 < len(stated) < len(forms) else "units"
+    attrs = {which: _units(name, stated or forms), "property_type": key.property_type}
     attrs = {attr: value for attr, value in attrs.items() if value is not None}
     dim = _dimension(axes, name, kind, ragged, inner[kept], kept)
     for leaf in _promoted(name, forms):
