@@ -19,6 +19,9 @@ import psutil
 
 T = TypeVar("T")
 
+# Memory counts as flat if ten times the data needs no more than this many times as much.
+FLAT = 1.25
+
 os.environ.setdefault("LAZYDS_PROGRESS", "0")
 
 
@@ -36,6 +39,17 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
         help="a folder of JPEG photographs (default: $LAZYDS_TEST_DATA/photos)",
     )
     return parser
+
+
+def add_subset(parser: argparse.ArgumentParser, option: str, names: Sequence[str]) -> None:
+    """Add an option that takes some of these names, joined by commas. All are the default."""
+
+    def subset(text: str) -> list[str]:
+        if unknown := set(text.split(",")) - set(names):
+            raise argparse.ArgumentTypeError(f"{sorted(unknown)} not among {', '.join(names)}")
+        return text.split(",")
+
+    parser.add_argument(option, type=subset, default=list(names), help=f"any of {','.join(names)}")
 
 
 @contextmanager
@@ -142,7 +156,7 @@ def in_subprocess(function: Callable[..., T], *args: Any) -> Run[T]:
     """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         process = psutil.Process(pool.submit(os.getpid).result())
-        future = pool.submit(_timed, function, *args)
+        future = pool.submit(timed, function, *args)
         peak = 0
         while not wait([future], timeout=0.01).done:
             with suppress(psutil.Error):
@@ -157,7 +171,8 @@ def own_memory(process: psutil.Process) -> int:
     return int(memory.rss - getattr(memory, "shared", 0))
 
 
-def _timed(function: Callable[..., T], *args: Any) -> tuple[T, float]:
+def timed(function: Callable[..., T], *args: Any) -> tuple[T, float]:
+    """What a function returns, and the seconds that it takes."""
     start = time.perf_counter()
     return function(*args), time.perf_counter() - start
 
