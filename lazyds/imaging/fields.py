@@ -1,10 +1,14 @@
 """Which variables of a table hold images, and in what form."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from lazyds.errors import DatasetError
+from lazyds.model.column import Column
+from lazyds.model.computed import Computed
 from lazyds.model.table import SAMPLE, Field, Table
 
 Layout: TypeAlias = Literal["encoded", "chw", "hwc", "hw"]
@@ -46,3 +50,14 @@ def find_image(table: Table, key: str | None = None) -> str:
     )
     remedy = f"Name one of {found}." if found else f"None of {list(table.fields)} does."
     raise DatasetError(f"{problem}: that takes encoded files or uint8 pixels. {remedy}")
+
+
+def name_of(table: Table) -> Callable[[int], str]:
+    """How an error names the image in a row: by its member's name, where the table has that."""
+    field = table.fields.get("name")
+    named = field and field.dims == (SAMPLE,) and not isinstance(field.column, Computed)
+    return functools.partial(_describe, field.column if field and named else None)
+
+
+def _describe(names: Column | None, row: int) -> str:
+    return f"sample {row}" if names is None else f"{names.read(row, row + 1)[0]} (sample {row})"

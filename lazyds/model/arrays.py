@@ -21,9 +21,8 @@ class Memory(Column):
         self.shape, self.dtype = array.shape, array.dtype
 
     def take(self, rows: Rows) -> Array:
-        return self.array.take(rows, axis=0) if self.array.flags.c_contiguous else self._pick(rows)
-
-    def _pick(self, rows: Rows) -> Array:
+        if self.array.flags.c_contiguous:
+            return self.array.take(rows, axis=0)
         # `take` would first copy the whole of an array that is not contiguous.
         return np.ascontiguousarray(self.array[rows])
 
@@ -35,6 +34,10 @@ class Memory(Column):
 
     def part(self, start: int, stop: int) -> Column:
         return Memory(self.array[start:stop])
+
+    def pick(self, rows: Rows) -> Column:
+        # Tasks may carry a few labels, but a view must not copy a payload.
+        return Memory(self.take(rows)) if self.row_bytes <= 16 else super().pick(rows)
 
 
 class Saved(Column):

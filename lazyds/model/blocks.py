@@ -76,16 +76,18 @@ def block_lengths(table: Table, chunks: Chunks = "auto") -> dict[str, tuple[int,
     lengths = {}
     for dim, columns in along.items():
         wanted = chunks.get(dim, "auto") if isinstance(chunks, Mapping) else chunks
-        size = len(columns[0])
         if isinstance(wanted, str):
-            limit = dask.config.get("array.chunk-size") if wanted == "auto" else wanted
-            wanted = min(_auto_rows(column, parse_bytes(limit)) for column in columns)
-        lengths[dim] = da.core.normalize_chunks((wanted,), (size,))[0]
+            lengths[dim] = auto_lengths(columns, None if wanted == "auto" else wanted)
+        else:
+            lengths[dim] = da.core.normalize_chunks((wanted,), (len(columns[0]),))[0]
     return lengths
 
 
-def _auto_rows(column: Column, limit: int) -> int:
-    rows = max(1, limit // max(1, column.row_bytes))
-    if step := column.block_rows:
-        rows = min(rows, step * max(1, math.ceil(len(column) / step / _MOST_BLOCKS)))
-    return rows
+def auto_lengths(columns: list[Column], limit: str | None = None) -> tuple[int, ...]:
+    """Blocks within dask's size limit, and smaller where rows are costly: a look reads a block."""
+    size = len(columns[0])
+    rows = parse_bytes(limit or dask.config.get("array.chunk-size"))
+    rows = max(1, rows // max(1, *(column.row_bytes for column in columns)))
+    for step in filter(None, (column.block_rows for column in columns)):
+        rows = min(rows, step * max(1, math.ceil(size / step / _MOST_BLOCKS)))
+    return tuple(da.core.normalize_chunks((rows,), (size,))[0])

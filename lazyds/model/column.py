@@ -30,11 +30,13 @@ class Column:
 
     Attributes:
         block_rows: How many rows to read at once, where rows cost much more than their bytes.
+        grain: How many rows are stored together, so that reading one fetches them all.
     """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     block_rows: int | None = None
+    grain: int = 1
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -59,6 +61,10 @@ class Column:
         """Several stretches of rows, end to end."""
         if counts.sum() <= _LONG_RUN * len(counts):
             return self.take(expand_runs(starts, counts))
+        return self.long_runs(starts, counts)
+
+    def long_runs(self, starts: Rows, counts: Rows) -> Array:
+        """`runs`, for stretches too long to list each of their rows."""
         starts, counts = merge_runs(starts, counts)
         offsets = offsets_of(counts).tolist()
         out = self.empty(offsets[-1])
@@ -86,6 +92,14 @@ class Column:
     def part(self, start: int, stop: int) -> "Column":
         """A stretch of rows for a task to carry. Override it to leave out what only others need."""
         return Stretch(self, start, stop)
+
+    def pick(self, rows: Rows) -> "Column":
+        """Like `part`, for chosen rows."""
+        return Picked(self, rows)
+
+    def for_storage(self) -> "Column":
+        """The column as a build reads it. Override it to add checks too slow for training."""
+        return self
 
     def storage_rows(self) -> Rows | None:
         """Where each row lies in storage, if the rows may be out of their stored order."""
@@ -119,6 +133,7 @@ class Stretch(Column):
     def __init__(self, column: Column, start: int, stop: int) -> None:
         self.column, self.start = column, start
         self.shape, self.dtype = (stop - start, *column.shape[1:]), column.dtype
+        self.block_rows = column.block_rows
 
     def take(self, rows: Rows) -> Array:
         return self.column.take(rows + self.start)
@@ -128,6 +143,23 @@ class Stretch(Column):
 
     def runs(self, starts: Rows, counts: Rows) -> Array:
         return self.column.runs(starts + self.start, counts)
+
+    def for_storage(self) -> Column:
+        return Stretch(self.column.for_storage(), self.start, self.start + len(self))
+
+
+class Picked(Column):
+    """Chosen rows of another column."""
+
+    def __init__(self, column: Column, rows: Rows) -> None:
+        self.column, self.rows = column, rows
+        self.shape, self.dtype = (len(rows), *column.shape[1:]), column.dtype
+
+    def take(self, rows: Rows) -> Array:
+        return self.column.take(self.rows[rows])
+
+    def for_storage(self) -> Column:
+        return Picked(self.column.for_storage(), self.rows)
 
 
 class Content(Root):

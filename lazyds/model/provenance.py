@@ -25,6 +25,10 @@ class Root:
         """What a cache derived from this one records of it."""
         return None
 
+    def paths(self) -> list[str]:
+        """The local files that it reads, which nothing may overwrite."""
+        return []
+
 
 @dataclass(frozen=True)
 class Known(Root):

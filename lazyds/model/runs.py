@@ -31,23 +31,33 @@ def merge_runs(starts: Rows, counts: Rows) -> tuple[Rows, Rows]:
     return starts[first], np.add.reduceat(counts, first)
 
 
-def cut_runs(bounds: Rows, starts: Rows, counts: Rows) -> tuple[Rows, Rows, Rows]:
+def cut_runs(bounds: Rows | int, starts: Rows, counts: Rows) -> tuple[Rows, Rows, Rows]:
     """Cut runs where they cross from one segment into the next.
 
-    Segment `i` spans `bounds[i]` to `bounds[i + 1]`. Returns, for each piece that is not empty
-    and in order, its segment, its start within that segment and its length.
+    Segment `i` spans `bounds[i]` to `bounds[i + 1]`; one number is the length of them all.
+    Returns, for each piece that is not empty and in order, its segment, its start within that
+    segment and its length.
     """
+
+    def segment_of(rows: Rows) -> Rows:
+        if isinstance(bounds, int):
+            return rows // bounds
+        return np.searchsorted(bounds, rows, "right") - 1
+
+    def start_of(segments: Rows) -> Rows:
+        return segments * bounds if isinstance(bounds, int) else bounds[segments]
+
     starts, counts = starts[counts > 0], counts[counts > 0]
     stops = starts + counts
-    first = np.searchsorted(bounds, starts, "right") - 1
-    pieces = np.searchsorted(bounds, stops, "left") - first
+    first = segment_of(starts)
+    pieces = segment_of(stops - 1) - first + 1
     if (pieces == 1).all():
-        return first, starts - bounds[first], counts
+        return first, starts - start_of(first), counts
     segments = expand_runs(first, pieces)
-    begin = np.maximum(np.repeat(starts, pieces), bounds[segments])
-    lengths = np.minimum(np.repeat(stops, pieces), bounds[segments + 1]) - begin
+    begin = np.maximum(np.repeat(starts, pieces), start_of(segments))
+    lengths = np.minimum(np.repeat(stops, pieces), start_of(segments + 1)) - begin
     kept = lengths > 0
-    return segments[kept], (begin - bounds[segments])[kept], lengths[kept]
+    return segments[kept], (begin - start_of(segments))[kept], lengths[kept]
 
 
 def group_by(keys: Rows) -> Iterator[tuple[int, Rows]]:

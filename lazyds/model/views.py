@@ -1,32 +1,38 @@
 """Columns that rearrange other columns, and copy nothing until they are read."""
 
+import copy
 from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
 from lazyds.digests import digest_arrays
-from lazyds.model.column import Array, Column, RunColumn
+from lazyds.model.column import Array, Column, Picked, RunColumn
 from lazyds.model.provenance import Provenance, Root
 from lazyds.model.runs import Rows, cut_runs, expand_runs, group_by, merge_runs, offsets_of
 
 
 class _View(Column):
-    def __init__(self, column: Column, length: int) -> None:
+    def __init__(self, column: Column, shape: tuple[int, ...]) -> None:
         self.column = column
-        self.shape, self.dtype = (length, *column.shape[1:]), column.dtype
-        self.block_rows = column.block_rows
+        self.shape, self.dtype, self.block_rows = shape, column.dtype, column.block_rows
+        self.grain = column.grain
+
+    def for_storage(self) -> Column:
+        view = copy.copy(self)
+        view.column = self.column.for_storage()
+        return view
 
     def release(self) -> None:
         self.column.release()
 
 
-class Named(Column):
+class Named(_View):
     """A variable of a source or a cache, which knows whose it is."""
 
     def __init__(self, column: Column, root: Root, name: str) -> None:
-        self.column, self.root, self.name = column, root, name
-        self.shape, self.dtype, self.block_rows = column.shape, column.dtype, column.block_rows
+        super().__init__(column, column.shape)
+        self.root, self.name = root, name
 
     def take(self, rows: Rows) -> Array:
         return self.column.take(rows)
@@ -43,8 +49,8 @@ class Named(Column):
     def part(self, start: int, stop: int) -> Column:
         return self.column.part(start, stop)
 
-    def release(self) -> None:
-        self.column.release()
+    def pick(self, rows: Rows) -> Column:
+        return self.column.pick(rows)
 
     @cached_property
     def provenance(self) -> Provenance:
@@ -52,19 +58,22 @@ class Named(Column):
 
 
 class Selected(_View):
-    """Chosen rows of a column."""
+    """Chosen rows of a column, which remember where they come from."""
 
     def __init__(self, column: Column, rows: Rows) -> None:
         if isinstance(column, Selected):
             column, rows = column.column, column.rows[rows]
-        super().__init__(column, len(rows))
+        super().__init__(column, (len(rows), *column.shape[1:]))
         self.rows: Rows = rows
 
     def take(self, rows: Rows) -> Array:
         return self.column.take(self.rows[rows])
 
     def part(self, start: int, stop: int) -> Column:
-        return Selected(_bare(self.column), self.rows[start:stop])
+        return self.column.pick(self.rows[start:stop])
+
+    def pick(self, rows: Rows) -> Column:
+        return self.column.pick(self.rows[rows])
 
     def storage_rows(self) -> Rows:
         return self.rows
@@ -83,7 +92,7 @@ class Spliced(_View, RunColumn):
         starts, counts = merge_runs(starts, counts)
         self.starts: Rows = starts
         self.bounds = offsets_of(counts)
-        super().__init__(column, int(self.bounds[-1]))
+        super().__init__(column, (int(self.bounds[-1]), *column.shape[1:]))
 
     def locate(self, starts: Rows, counts: Rows) -> tuple[Rows, Rows]:
         """The same runs, as rows of the underlying column."""
@@ -110,6 +119,7 @@ class Joined(Column):
         self.bounds = offsets_of(np.array([len(column) for column in columns]))
         self.shape, self.dtype = (int(self.bounds[-1]), *columns[0].shape[1:]), columns[0].dtype
         self.block_rows = min((c.block_rows for c in columns if c.block_rows), default=None)
+        self.grain = max(column.grain for column in columns)
 
     def take(self, rows: Rows) -> Array:
         out = self.empty(len(rows))
@@ -134,10 +144,20 @@ class Joined(Column):
         parts = [column.part(begin, end) for column, begin, end in self._cut(start, stop)]
         return Joined(parts or [self.columns[0].part(0, 0)])
 
+    def pick(self, rows: Rows) -> Column:
+        groups = list(group_by(np.searchsorted(self.bounds, rows, "right") - 1))
+        if not groups:
+            return self.part(0, 0)
+        parts = [self.columns[index].pick(rows[at] - self.bounds[index]) for index, at in groups]
+        return Picked(Joined(parts), np.argsort(np.concatenate([at for _, at in groups])))
+
     def _cut(self, start: int, stop: int) -> list[tuple[Column, int, int]]:
         cuts = cut_runs(self.bounds, np.array([start]), np.array([stop - start]))
         pieces = zip(*(each.tolist() for each in cuts), strict=True)
         return [(self.columns[index], begin, begin + count) for index, begin, count in pieces]
+
+    def for_storage(self) -> Column:
+        return Joined([column.for_storage() for column in self.columns])
 
     def release(self) -> None:
         for column in self.columns:

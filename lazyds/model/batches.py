@@ -1,0 +1,97 @@
+"""Reading samples in batches, as NumPy arrays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import xarray as xr
+
+from lazyds.errors import DatasetError
+from lazyds.model.column import Array
+from lazyds.model.dataset import from_dataset
+from lazyds.model.runs import Rows, offsets_of
+from lazyds.model.selection import as_rows
+from lazyds.model.table import Table
+
+
+@dataclass(slots=True)
+class Batch:
+    """Some samples' values by variable. A ragged one's are end to end, and it has counts."""
+
+    values: dict[str, Array]
+    counts: dict[str, Rows]
+
+    def cut(self, edges: Sequence[int]) -> list[Self]:
+        """The batches between these positions, as views."""
+        inner = {name: offsets_of(counts)[edges].tolist() for name, counts in self.counts.items()}
+        cuts = [(name, values, inner.get(name, edges)) for name, values in self.values.items()]
+        return [
+            type(self)(
+                {name: values[at[n] : at[n + 1]] for name, values, at in cuts},
+                {name: counts[edges[n] : edges[n + 1]] for name, counts in self.counts.items()},
+            )
+            for n in range(len(edges) - 1)
+        ]
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        """Several batches as one."""
+        if len(parts) == 1:
+            return parts[0]
+        return cls(
+            {name: np.concatenate([p.values[name] for p in parts]) for name in parts[0].values},
+            {name: np.concatenate([p.counts[name] for p in parts]) for name in parts[0].counts},
+        )
+
+    def pieces(self, name: str) -> list[Array]:
+        """A ragged variable's values for each sample, as views."""
+        values, edges = self.values[name], offsets_of(self.counts[name]).tolist()
+        return [values[begin:end] for begin, end in zip(edges, edges[1:], strict=False)]
+
+
+def read_batch(table: Table, rows: Rows) -> Batch:
+    """Read some samples of a table that holds only what items have."""
+    runs = {
+        dim: (each.start.take(rows), each.count.take(rows)) for dim, each in table.ragged.items()
+    }
+    batch = Batch({}, {})
+    for name, field in table.fields.items():
+        if field.dims[0] in runs:
+            starts, batch.counts[name] = runs[field.dims[0]]
+            batch.values[name] = field.column.runs(starts, batch.counts[name])
+        else:
+            batch.values[name] = field.column.take(rows)
+    return batch
+
+
+def item_table(ds: xr.Dataset, keys: Sequence[str] | None) -> Table:
+    """The variables of a dataset that its items are to have: `keys`, or all that they can."""
+    table = from_dataset(ds)
+    len(table)
+    names = table.item_names() if keys is None else [keys] if isinstance(keys, str) else keys
+    if not names:
+        raise DatasetError(f"Items need at least one variable. Choose from {table.item_names()}.")
+    return table.only(names)
+
+
+def companion_names(name: str) -> tuple[str, str]:
+    """What a batch calls a ragged variable's counts, and the sample that each of its rows is in."""
+    return f"{name}_count", f"{name}_index"
+
+
+def check_companions(table: Table) -> None:
+    """Refuse a variable that a ragged one's counts or index would overwrite in a batch."""
+    for name in filter(table.ragged_dim, table.fields):
+        for clash in set(companion_names(name)) & set(table.fields):
+            raise DatasetError(
+                f"Batches need the name {clash!r} to describe the ragged variable {name!r}. "
+                f"Rename the variable {clash!r}, or leave it out of keys."
+            )
+
+
+def sample(ds: xr.Dataset, row: int, *, keys: Sequence[str] | None = None) -> dict[str, Any]:
+    """One sample as a dict of NumPy values, with just its own part of each ragged variable."""
+    table = item_table(ds, keys)
+    batch = read_batch(table, as_rows([row], len(table)))
+    return {name: each if name in batch.counts else each[0] for name, each in batch.values.items()}

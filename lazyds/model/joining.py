@@ -1,0 +1,132 @@
+"""`concat`: datasets end to end."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+
+from lazyds.digests import digest_arrays
+from lazyds.errors import DatasetError
+from lazyds.model.arrays import Memory
+from lazyds.model.blocks import auto_lengths, to_dask
+from lazyds.model.column import Column
+from lazyds.model.computed import Computed
+from lazyds.model.dataset import from_dataset, to_dataset
+from lazyds.model.runs import offsets_of
+from lazyds.model.table import CACHE_ATTRS, Field, Ragged, Table, make_origin
+from lazyds.model.views import Joined
+
+# Equal numbers mean different things in datasets that differ in one of these attrs.
+_MEANING = (
+    "class_to_index",
+    "units",
+    "u",
+    "calendar",
+    "scale_factor",
+    "add_offset",
+    "_FillValue",
+    "missing_value",
+    "encoded",
+    "mode",
+    "exif_orientation",
+)
+
+
+def concat(datasets: Iterable[xr.Dataset]) -> xr.Dataset:
+    """Join datasets along `sample`, ragged variables included, as a view that copies nothing.
+
+    They must have the same variables, dtypes and row shapes, the same class numbers and units,
+    and equal values in variables without `sample`. Other attrs that differ are dropped.
+    """
+    tables = [from_dataset(ds) for ds in datasets]
+    if not tables:
+        raise DatasetError("There is nothing to join. Give at least one dataset.")
+    first = tables[0]
+    for number, table in enumerate(tables):
+        len(table)
+        _check_alike(first, table, number)
+    items = first.item_names()
+    fields = {}
+    for name, each in first.fields.items():
+        parts = [table.fields[name] for table in tables]
+        column = _joined([part.column for part in parts], name) if name in items else each.column
+        attrs = _common([part.attrs for part in parts], f" of {name!r}")
+        fields[name] = replace(each, column=column, attrs=attrs)
+    ragged = {dim: _joined_ragged(tables, dim) for dim in first.ragged}
+    attrs = _common([table.attrs for table in tables], "")
+    if any("lazyds" in table.attrs for table in tables):
+        attrs = {name: value for name, value in attrs.items() if name not in CACHE_ATTRS}
+    return to_dataset(Table(fields, ragged, attrs))
+
+
+def _check_alike(first: Table, other: Table, number: int) -> None:
+    if first.fields.keys() != other.fields.keys():
+        raise DatasetError(
+            f"Dataset 0 has the variables {sorted(first.fields)}, but dataset {number} has "
+            f"{sorted(other.fields)}. Keep those that all have, as ds[[...]]."
+        )
+    items = first.item_names()
+    for name, ours in first.fields.items():
+        theirs = other.fields[name]
+        if _form(ours) != _form(theirs) or first.ragged_dim(name) != other.ragged_dim(name):
+            raise DatasetError(
+                f"{name!r} is {_form(ours)} in dataset 0, but {_form(theirs)} in dataset {number}. "
+                "Make them alike with astype or rename, or drop the variable."
+            )
+        if name not in items and _values(ours.column) != _values(theirs.column):
+            raise DatasetError(
+                f"{name!r} has no 'sample' dimension, and differs between datasets 0 and {number}. "
+                "Drop it with drop_vars."
+            )
+
+
+def _form(field: Field) -> str:
+    return f"{field.column.dtype} on {field.dims} with rows of shape {field.column.shape[1:]}"
+
+
+def _values(column: Column) -> str:
+    return digest_arrays([column.load()])
+
+
+def _common(all_attrs: Sequence[dict[str, Any]], whose: str) -> dict[str, Any]:
+    def same(name: str) -> bool:
+        first, *rest = (attrs.get(name) for attrs in all_attrs)
+        return all(_equal(first, other) for other in rest)
+
+    for name in _MEANING:
+        if not same(name):
+            raise DatasetError(
+                f"The datasets differ in the attribute {name!r}{whose}, so equal numbers would "
+                "mean different things. Open images with one class_map, and convert other values "
+                "to one scale."
+            )
+    return {name: value for name, value in all_attrs[0].items() if same(name)}
+
+
+def _equal(one: Any, other: Any) -> bool:
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(_equal(one[key], other[key]) for key in one)
+    if isinstance(one, np.ndarray) or isinstance(other, np.ndarray):
+        one, other = np.asarray(one).tolist(), np.asarray(other).tolist()
+    # Comparing the text too makes NaN equal to itself.
+    return repr(one) == repr(other) or (np.isscalar(one) and np.isscalar(other) and one == other)
+
+
+def _joined(columns: list[Column], name: str) -> Column:
+    if not any(isinstance(column, Computed) for column in columns):
+        return Joined(columns)
+    arrays = [
+        c.array if isinstance(c, Computed) else to_dask(c, auto_lengths([c])) for c in columns
+    ]
+    return Computed(da.concatenate(arrays), name)
+
+
+def _joined_ragged(tables: list[Table], dim: str) -> Ragged:
+    parts = [table.ragged[dim] for table in tables]
+    shifts = offsets_of(np.array([table.sizes[dim] for table in tables]))
+    starts = [part.start.load() + shift for part, shift in zip(parts, shifts, strict=False)]
+    origin = make_origin([part.origin for part in parts], int(shifts[-1]))
+    return Ragged(Memory(np.concatenate(starts)), Joined([part.count for part in parts]), origin)
