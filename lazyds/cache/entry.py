@@ -1,0 +1,146 @@
+"""A cache's place in the cache folder: `<name>-<key>/`, with its builds and a pointer to one."""
+
+import json
+import re
+import time
+import uuid
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from lazyds.cache.metadata import FORMAT
+from lazyds.cache.stored import NewerFormatError, Stored
+from lazyds.digests import digest_json
+from lazyds.errors import CacheError
+from lazyds.files.store import Store, write
+from lazyds.files.urls import slug
+
+POINTER = "current.json"
+FOLDER_NAME = re.compile(r"(?P<name>.+)-(?P<key>[0-9a-f]{32})")
+BUILD_ID = re.compile(r"\d{8}T\d{6}-[0-9a-f]{8}")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a cache is made from.
+
+    Attributes:
+        name: Names its folder.
+        parts: What the key is a digest of: `content`, `keys`, `options` and, if it is derived,
+            `computation`. They are stored, so that a miss can be explained.
+        sources: The `sources` attribute.
+        lineage: The datasets and operations that it is derived from.
+    """
+
+    name: str
+    parts: dict[str, Any]
+    sources: list[dict[str, Any]]
+    lineage: dict[str, Any] | None = field(default=None)
+
+    @cached_property
+    def key(self) -> str:
+        return digest_json({"format": FORMAT, **self.parts})
+
+
+class Entry:
+    """The builds for one key. Only `prune` deletes one that was ever published."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def pointer(self) -> str | None:
+        """The id of the published build. A pointer that makes no sense counts as none."""
+        try:
+            build = json.loads(self.store.read(POINTER))["build"]
+            return str(build) if BUILD_ID.fullmatch(build) else None
+        except (FileNotFoundError, KeyError, TypeError, ValueError):
+            return None
+
+    def current(self) -> Stored | None:
+        """The published build."""
+        build = self.pointer()
+        try:
+            return Stored(self.store.child(build)) if build else None
+        except FileNotFoundError:
+            return None
+
+    def builds(self) -> list[str]:
+        """Every build, finished or not, oldest first."""
+        return [name for name in self.store.names() if BUILD_ID.fullmatch(name)]
+
+    def publish(self, build: str) -> bool:
+        """Point at a build, unless another process has just published the first."""
+        content = json.dumps({"build": build}).encode()
+        if POINTER in self.store.names():
+            write(self.store, POINTER, content)
+        elif not self.store.create(POINTER, content):
+            return False
+        self.store.sync()
+        return True
+
+
+def new_build_id() -> str:
+    return f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:8]}"
+
+
+def entry_for(root: Store, recipe: Recipe) -> Entry:
+    """Where a cache is or would be. One made when the source had another name is found too."""
+    own = Entry(root.child(f"{slug(recipe.name)}-{recipe.key}"))
+    if own.pointer():
+        return own
+    renamed = (Entry(root.child(n)) for n in root.names() if n.endswith(f"-{recipe.key}"))
+    return next((entry for entry in renamed if entry.pointer()), own)
+
+
+def look_up(root: Store, recipe: Recipe) -> tuple[Stored | None, str]:
+    """The cache for a recipe if it is there and whole, and in words why or why not."""
+    entry = entry_for(root, recipe)
+    try:
+        found = entry.current()
+    except NewerFormatError:
+        raise
+    except CacheError:
+        return None, "its metadata is damaged"
+    if found is None:
+        return None, _difference(root, recipe)
+    if found.record["key"] != recipe.key:
+        return None, "its folder holds another dataset's build"
+    # A web server need not list its folders. Reads there still raise on a missing shard.
+    if not root.location.startswith("http") and (missing := found.missing_shards()):
+        return None, f"its shard {missing[0]} is missing"
+    return found, "source, keys and options are unchanged"
+
+
+def _difference(root: Store, recipe: Recipe) -> str:
+    """How a recipe differs from the nearest cache of the same name."""
+    candidates = []
+    for folder in root.names():
+        match = FOLDER_NAME.fullmatch(folder)
+        if match and match["name"] == slug(recipe.name):
+            try:
+                other = Entry(root.child(folder)).current()
+            except (CacheError, PermissionError):
+                continue
+            if other and (changes := _changes(other.record["parts"], recipe.parts)):
+                candidates.append(changes)
+    return "; ".join(min(candidates, key=len)) if candidates else "no cache of it exists yet"
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    new = json.loads(json.dumps(new))
+    changes = []
+    if old["content"] != new["content"]:
+        changes.append("source changed")
+    if old["keys"] != new["keys"]:
+        changes.append(f"keys differ ({_brief(old['keys'] or 'all', new['keys'] or 'all')})")
+    for name in sorted(old["options"].keys() | new["options"].keys()):
+        if (was := old["options"].get(name)) != (now := new["options"].get(name)):
+            changes.append(f"option {name} differs ({_brief(was, now)})")
+    if not changes and old.get("computation") != new.get("computation"):
+        changes.append("rows, attrs or computation differ")
+    return changes
+
+
+def _brief(was: object, now: object) -> str:
+    texts = [text if len(text) <= 60 else text[:57] + "..." for text in map(str, (was, now))]
+    return "was {}, now {}".format(*texts)

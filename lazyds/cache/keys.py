@@ -1,0 +1,119 @@
+"""What goes into the key of a source's cache, and of a derived dataset's."""
+
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dask.utils import key_split
+
+from lazyds.cache.attrs import plain, tagged
+from lazyds.cache.entry import Recipe
+from lazyds.digests import digest_json
+from lazyds.files.workspace import FileDigest, Workspace
+from lazyds.model.computed import Computed
+from lazyds.model.fingerprint import Fingerprinter, UnidentifiedError
+from lazyds.model.provenance import Root
+from lazyds.model.source import Source
+from lazyds.model.table import Table
+
+
+@dataclass(frozen=True)
+class Derivation:
+    """A derived dataset's recipe, and how far its key can be trusted.
+
+    Attributes:
+        unidentified: What made the key a random one, if anything did.
+        distrust: Whether it runs code whose edits the key could miss.
+    """
+
+    recipe: Recipe
+    unidentified: UnidentifiedError | None = None
+    distrust: bool = False
+
+
+def source_recipe(source: Source, workspace: Workspace) -> Recipe:
+    """The recipe for a source, without the options of `materialize`."""
+    identity = source.identify(workspace)
+    keys = identity.keys
+    parts = {
+        "content": [file.checksum for file in identity.files],
+        "keys": dict(keys) if isinstance(keys, Mapping) else keys and sorted(set(keys)),
+        "options": {"source": type(source).__name__, **plain(identity.options)},
+    }
+    files = [each for file in identity.files for each in (file, file.unpacked) if each]
+    return Recipe(identity.name, parts, [_described(file) for file in files])
+
+
+def with_options(recipe: Recipe, options: Mapping[str, Any]) -> Recipe:
+    """Add the options of `materialize`. Unset ones are left out, so a new one breaks no key."""
+    given = {name: value for name, value in options.items() if value is not None}
+    return replace(recipe, parts={**recipe.parts, "options": recipe.parts["options"] | given})
+
+
+def schema_of(table: Table) -> str:
+    """A digest of all that is stored of a table but its values."""
+    fields = {
+        name: [each.dims, each.is_coord, str(each.column.dtype), _attrs(each.attrs)]
+        for name, each in table.fields.items()
+    }
+    return digest_json([fields, sorted(table.ragged), _attrs(table.attrs)])
+
+
+def derive(table: Table, workspace: Workspace, *, versioned: bool) -> Derivation:
+    """The recipe for any dataset: its sources, its rows and its computation."""
+    printer = Fingerprinter(lambda path: file_checksum(workspace, path), versioned=versioned)
+    digests, unidentified = {}, None
+    for name, column in table.columns():
+        try:
+            digests[name] = printer.of(column)
+        except (UnidentifiedError, RecursionError) as error:
+            digests[name] = uuid.uuid4().hex
+            too_deep = UnidentifiedError("an object nested too deeply", is_data=False)
+            unidentified = error if isinstance(error, UnidentifiedError) else too_deep
+    parents = _parents(printer.roots)
+    parts = {
+        "content": sorted({parent.get("checksum", parent["key"]) for parent in parents}),
+        "keys": sorted(table.fields),
+        "options": {},
+        "computation": digest_json([digests, schema_of(table)]),
+    }
+    sources = {digest_json(each): each for parent in parents for each in parent["sources"]}
+    lineage = {
+        "parents": parents,
+        "operations": {name: _operations(each.column) for name, each in table.fields.items()},
+        "functions": sorted(printer.user_code),
+    }
+    name = parents[0]["name"].removesuffix("_derived") + "_derived" if parents else "dataset"
+    recipe = Recipe(name, parts, list(sources.values()), lineage)
+    return Derivation(recipe, unidentified, bool(printer.user_code) and not versioned)
+
+
+def file_checksum(workspace: Workspace, path: str) -> str:
+    (file,) = workspace.find(path)
+    return workspace.digest(file).checksum
+
+
+def _parents(roots: Mapping[str, Root]) -> list[dict[str, Any]]:
+    described = (root.lineage() for root in roots.values())
+    return list({each["key"]: each for each in described if each}.values())
+
+
+def _operations(column: Any) -> list[str]:
+    """The steps that made a variable, for people to read."""
+    if isinstance(column, Computed):
+        steps = map(key_split, getattr(column.array.dask, "layers", ()))
+        return list(dict.fromkeys("read" if step == "lazyds" else step for step in steps))
+    steps_back, node = [], column.provenance
+    while isinstance(node, tuple) and isinstance(node[0], str):
+        steps_back.append("concat" if node[0] == "joined" else "select")
+        node = node[1]
+    return ["read", *reversed(steps_back)]
+
+
+def _attrs(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    return {str(name): tagged(value) for name, value in attrs.items()}
+
+
+def _described(file: FileDigest) -> dict[str, Any]:
+    return {"name": plain(file.name), "size": file.size, "checksum": file.checksum}

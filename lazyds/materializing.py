@@ -1,0 +1,194 @@
+"""`materialize`: find the cache of a source or a dataset, or build it."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Any
+
+import xarray as xr
+from dask.utils import parse_bytes
+
+from lazyds.cache.attrs import NESTED
+from lazyds.cache.build import Plan, build
+from lazyds.cache.entry import Recipe, entry_for, look_up
+from lazyds.cache.keys import Derivation, derive, schema_of, source_recipe, with_options
+from lazyds.cache.layout import Compression
+from lazyds.cache.metadata import check_storable
+from lazyds.cache.stored import Stored
+from lazyds.cache.tasks import Work
+from lazyds.errors import warn
+from lazyds.files.remote import open_store
+from lazyds.files.stages import working_in
+from lazyds.files.store import Store
+from lazyds.files.urls import PathLike, StorageOptions
+from lazyds.files.workspace import Workspace, cache_location
+from lazyds.model.dataset import from_dataset
+from lazyds.model.selection import narrowed
+from lazyds.model.source import Source
+from lazyds.model.table import CACHE_ATTRS, Table
+from lazyds.model.views import Named
+from lazyds.opening import Openable, SourceRoot, open_stored, read_source, resolve
+from lazyds.progress import printable, showing
+
+logger = logging.getLogger("lazyds")
+
+
+def materialize(
+    source_or_dataset: Openable | xr.Dataset,
+    *,
+    cache_dir: PathLike | None = None,
+    compression: Compression = None,
+    force: bool = False,
+    force_download: bool = False,
+    version: str | int | None = None,
+    shard_bytes: int | str | None = None,
+    storage_options: StorageOptions = None,
+    shard_cache: int | str | None = None,
+    progress: bool | None = None,
+) -> xr.Dataset:
+    """Find or build the Zarr cache of a source or a dataset, and return it opened.
+
+    The build runs on the active dask scheduler. The cache's place is `.encoding["source"]`, and
+    the logger `lazyds` says at level INFO why it was reused or built.
+
+    Args:
+        source_or_dataset: A source, its path, or any dataset.
+        cache_dir: A folder or an fsspec URL. The default is `LAZYDS_CACHE`, and then the
+            platform's user cache folder.
+        compression: `"zstd"`, or `None` for the fastest reads.
+        force: Build again even if the cache is there.
+        force_download: Download, unpack and build again.
+        version: Stands in for the hashes of the functions that derive a dataset, and for the
+            sample that is otherwise recomputed on each hit. Change it when they change.
+        shard_bytes: The size to aim for in each file, such as `"256MiB"`.
+        storage_options: For fsspec, where a URL is given.
+        shard_cache: Keep local copies of a remote cache's shards, up to a size such as `"50GB"`.
+        progress: Whether to report on long work. The default is yes, unless `LAZYDS_PROGRESS=0`.
+    """
+    if compression not in (None, "zstd"):
+        raise ValueError(f"compression must be None or 'zstd', not {compression!r}.")
+    size = None if shard_bytes is None else parse_bytes(shard_bytes)
+    if size is not None and size < 1:
+        raise ValueError(f"shard_bytes must be positive, not {shard_bytes!r}.")
+    workspace = Workspace(cache_dir, storage_options=storage_options, force_download=force_download)
+    root = open_store(cache_location(cache_dir), storage_options)
+    label = None if version is None else str(version)
+    request = Request(root, workspace, compression, size, label, force or force_download)
+    with showing(progress):
+        if isinstance(source_or_dataset, xr.Dataset):
+            stored = request.of_table(from_dataset(source_or_dataset))
+        elif isinstance(found := resolve(source_or_dataset, workspace, storage_options), Stored):
+            stored = request.of_table(found.table())
+        else:
+            stored = request.of_source(found)
+    return open_stored(stored, workspace, shard_cache)
+
+
+@dataclass(frozen=True)
+class Request:
+    """One call's options, and the deciding between a hit and a build."""
+
+    root: Store
+    workspace: Workspace
+    compression: Compression = None
+    shard_bytes: int | None = None
+    version: str | None = None
+    force: bool = False
+
+    def recipe_of(self, source: Source) -> Recipe:
+        return self._keyed(source_recipe(source, self.workspace))
+
+    def of_source(self, source: Source) -> Stored:
+        if not self.force:
+            found, reason = look_up(self.root, self.recipe_of(source))
+            if found:
+                return _reused(found, reason)
+        table = read_source(source, self.workspace)
+        try:
+            # Reading may have fetched files, and so have shown what they link to.
+            return self._obtain(table, Derivation(self.recipe_of(source)))
+        finally:
+            table.release()
+
+    def of_table(self, table: Table) -> Stored:
+        if source := _whole_source(table):
+            return self._obtain(table, Derivation(self._keyed(source.recipe)))
+        table = _without_cache_attrs(narrowed(table))
+        derived = derive(table, self.workspace, versioned=self.version is not None)
+        if problem := derived.unidentified:
+            remedy = (
+                "Read it through a lazyds source to avoid that."
+                if problem.is_data
+                else "Pass version= to avoid that, and change it when the computation changes."
+            )
+            warn(
+                f"This dataset's computation involves {problem}, which lazyds cannot identify, "
+                f"so every call builds a new cache. {remedy}"
+            )
+        return self._obtain(table, replace(derived, recipe=self._keyed(derived.recipe)))
+
+    def _keyed(self, recipe: Recipe) -> Recipe:
+        options: dict[str, Any] = {
+            "compression": self.compression,
+            "shard_bytes": self.shard_bytes,
+            "version": self.version,
+        }
+        return with_options(recipe, options)
+
+    def _obtain(self, table: Table, derived: Derivation) -> Stored:
+        recipe = derived.recipe
+        entry = entry_for(self.root, recipe)
+        before = entry.pointer()
+        found, reason = (None, "it was forced") if self.force else look_up(self.root, recipe)
+        if found and derived.distrust:
+            stored = {name: found.column(name) for name in found.layouts}
+            if not Work(dict(table.columns())).agrees(stored):
+                found, reason = None, "a sample that was computed again differs from the cache"
+                warn(
+                    f"Building {recipe.name} again: {reason}. Code that it calls has changed, or "
+                    "is not deterministic. In that case pass version=, which skips this check."
+                )
+        if found:
+            return _reused(found, reason)
+        check_storable(table)
+        with working_in(entry.store, f"building {recipe.name}"):
+            if entry.pointer() != before and (found := entry.current()):
+                return _reused(found, "another process has just built it")
+            logger.info("lazyds: building %s: %s", printable(recipe.name), printable(reason))
+            plan = Plan(
+                table,
+                recipe,
+                self.compression,
+                self.shard_bytes,
+                reason,
+                resume=not self.force,
+                distrust=derived.distrust,
+            )
+            return build(entry, plan)
+
+
+def _reused(stored: Stored, reason: str) -> Stored:
+    logger.info("lazyds: reusing %s: %s", stored.store.location, reason)
+    return stored
+
+
+def _whole_source(table: Table) -> SourceRoot | None:
+    """The source, if the table is all of one and untouched. The two then share a cache."""
+    roots = {}
+    for name, column in table.columns():
+        if not (isinstance(column, Named) and column.name == name):
+            return None
+        roots[column.root.token] = column.root
+    match list(roots.values()):
+        case [SourceRoot() as root] if root.schema == schema_of(table):
+            return root
+    return None
+
+
+def _without_cache_attrs(table: Table) -> Table:
+    """A dataset keeps its cache's attrs through edits, though they no longer describe it."""
+    if not isinstance(table.attrs.get("lazyds"), dict):
+        return table
+    attrs = {name: value for name, value in table.attrs.items() if name not in CACHE_ATTRS}
+    if isinstance(attrs.get(NESTED), dict):
+        attrs.update(attrs.pop(NESTED))
+    return replace(table, attrs=attrs)
