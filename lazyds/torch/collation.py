@@ -1,0 +1,172 @@
+"""Items, and how they become batches."""
+
+from collections import UserList
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import default_collate
+
+# The documentation of `default_collate` gives this mapping as the way to extend it.
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from lazyds.model.batches import companion_names
+from lazyds.model.runs import Rows, offsets_of
+
+
+class Item(dict[str, Any]):
+    """One sample by variable name. It knows which of its values are ragged."""
+
+    ragged: Collection[str] = ()
+
+
+class TupleItem(tuple[Any, ...]):
+    """One sample as a tuple."""
+
+
+class Items(UserList[Any]):
+    """The items of one batched read, which are only made if someone looks at them.
+
+    Collating them untouched returns the batch that they came from. Stacking them would copy every
+    byte a second time, and take longer than the read did.
+    """
+
+    def __init__(
+        self, values: dict[str, Any], counts: dict[str, Rows], length: int, as_tuple: bool = False
+    ) -> None:
+        self.values, self.counts, self.length, self.as_tuple = values, counts, length, as_tuple
+
+    @cached_property
+    def _first(self) -> tuple[Any, list[Any]]:
+        """The first item, and its values as they were. `default_collate` looks at its type."""
+        values = {
+            name: each[: self.counts[name][0]] if name in self.counts else each[0]
+            for name, each in self.values.items()
+        }
+        return self._item(values), list(values.values())
+
+    @cached_property
+    def data(self) -> list[Any]:  # type: ignore[override]
+        columns = [self._split(name) for name in self.values]
+        items = [
+            self._item(dict(zip(self.values, row, strict=True)))
+            for row in zip(*columns, strict=True)
+        ]
+        return [self._first[0], *items[1:]] if items else []
+
+    def __len__(self) -> int:
+        return len(self.data) if "data" in self.__dict__ else self.length
+
+    def __getitem__(self, index: Any) -> Any:
+        if "data" not in self.__dict__ and self.length and index == 0:
+            return self._first[0]
+        return self.data[index]
+
+    def __add__(self, other: Any) -> Any:
+        return self.data + list(other)
+
+    def __radd__(self, other: Any) -> Any:
+        return list(other) + self.data
+
+    def copy(self) -> Any:
+        return list(self.data)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self.data,)
+
+    def untouched(self) -> bool:
+        """Whether no item can have been replaced, moved or edited."""
+        if "data" in self.__dict__ or "_first" not in self.__dict__:
+            return "data" not in self.__dict__
+        item, original = self._first
+        return self.as_tuple or (
+            list(item) == list(self.values)
+            and all(now is then for now, then in zip(item.values(), original, strict=True))
+        )
+
+    def batch(self) -> Any:
+        """The items, collated."""
+        if self.as_tuple:
+            return list(self.values.values())
+        batch = dict(self.values)
+        for name, counts in self.counts.items():
+            batch.update(_companions(name, counts))
+        return batch
+
+    def _split(self, name: str) -> Sequence[Any]:
+        values = self.values[name]
+        if name in self.counts:
+            edges = offsets_of(self.counts[name]).tolist()
+            return [values[begin:end] for begin, end in zip(edges, edges[1:], strict=False)]
+        return values.unbind() if isinstance(values, torch.Tensor) else values  # type: ignore[no-any-return]
+
+    def _item(self, values: dict[str, Any]) -> Any:
+        return TupleItem(values.values()) if self.as_tuple else make_item(values, self.counts)
+
+
+def make_item(values: Mapping[str, Any], ragged: Collection[str]) -> Item:
+    item = Item(values)
+    item.ragged = tuple(ragged)
+    return item
+
+
+def collate(items: Sequence[Any], *, ragged: Collection[str] = ()) -> Any:
+    """Make a batch of items. It is the `collate_fn` for ragged items.
+
+    A ragged variable `v` is concatenated, and comes with `v_count`, each sample's number of rows,
+    and `v_index`, each row's sample within the batch. Other values are stacked. Those that cannot
+    be, such as text and images of different sizes, stay lists.
+
+    Args:
+        items: What an adapter gave.
+        ragged: More keys to treat as ragged, such as ones that a transform adds.
+    """
+    if isinstance(items, Items) and items.untouched() and not ragged:
+        return items.batch()
+    first = items[0]
+    if isinstance(first, TupleItem):
+        return [_stack(list(values)) for values in zip(*items, strict=True)]
+    if not isinstance(first, Mapping):
+        return default_collate(list(items))
+    batch, extras = {}, {}
+    for name in first:
+        values = [item[name] for item in items]
+        if name in ragged or name in getattr(first, "ragged", ()):
+            batch[name] = _concatenate(values)
+            extras.update(_companions(name, np.array([len(each) for each in values], np.int64)))
+        else:
+            batch[name] = _stack(values)
+    return batch | extras
+
+
+def _stack(values: list[Any]) -> Any:
+    if isinstance(values[0], torch.Tensor | np.ndarray):
+        stackable = all(each.shape == values[0].shape for each in values)
+    else:
+        # `default_collate` would transpose rows of text.
+        inner = values[0]
+        while isinstance(inner, list) and inner:
+            inner = inner[0]
+        stackable = not isinstance(inner, str | Image.Image)
+    return default_collate(values) if stackable else values
+
+
+def _concatenate(values: list[Any]) -> Any:
+    if all(isinstance(each, list) for each in values):
+        return [row for each in values for row in each]
+    return torch.cat([torch.as_tensor(each) for each in values])
+
+
+def _companions(name: str, counts: Rows) -> dict[str, torch.Tensor]:
+    arrays = counts.copy(), np.repeat(np.arange(len(counts)), counts)
+    return dict(zip(companion_names(name), map(torch.from_numpy, arrays), strict=True))
+
+
+def _hook(items: Sequence[Any], *, collate_fn_map: object = None) -> Any:
+    return collate(items)
+
+
+default_collate_fn_map.update({Item: _hook, TupleItem: _hook})

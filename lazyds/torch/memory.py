@@ -1,0 +1,55 @@
+"""Data in RAM that all of a loader's workers share."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+from lazyds.errors import DatasetError
+from lazyds.model.arrays import Memory
+from lazyds.model.column import Array
+from lazyds.model.loading import load_table, usable_cores
+from lazyds.model.selection import narrowed
+from lazyds.model.table import Table
+from lazyds.progress import format_bytes, progress
+
+
+def held_in_memory(table: Table) -> Table:
+    """A table read whole, as it is stored: decoding and transforms still run on each read."""
+    table = narrowed(table)
+    size, room = sum(column.nbytes for _, column in table.columns()), psutil.virtual_memory().total
+    if size > room:
+        raise DatasetError(
+            f"The dataset takes {format_bytes(size)}, but this machine has {format_bytes(room)} "
+            "of memory. Leave in_memory off, or choose fewer keys."
+        )
+    with ThreadPoolExecutor(usable_cores()) as pool, progress("Loading", size) as advance:
+        return load_table(table, pool, Shared, advance=advance)
+
+
+class Shared(Memory):
+    """An array that is held once.
+
+    Forked workers share it as it is. Other workers get it through a pickle, so the first pickle
+    moves it into shared memory, which torch hands over by a descriptor and never by a name.
+    """
+
+    _tensor: torch.Tensor | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._tensor is None:
+            shared = torch.from_numpy(self.array.reshape(-1).view(np.uint8)).share_memory_()
+            self._tensor, self.array = shared, _view(shared, self.dtype, self.shape)
+        return _attach, (self._tensor, self.dtype, self.shape)
+
+
+def _attach(tensor: torch.Tensor, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Shared:
+    column = Shared(_view(tensor, dtype, shape))
+    column._tensor = tensor if tensor.is_shared() else None
+    return column
+
+
+def _view(tensor: torch.Tensor, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+    return np.ndarray(shape, dtype, tensor.numpy())
