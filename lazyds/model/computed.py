@@ -25,14 +25,14 @@ def conform(values: Any, name: str, dtype: np.dtype[Any], shape: tuple[int, ...]
     if array.shape != shape:
         raise DatasetError(
             f"A block of {name!r} was declared with shape {shape} but came out as {array.shape}. "
-            "Give map_blocks or apply_ufunc the true chunks or output sizes."
+            "Declare its true chunks or output sizes, and give every row one shape."
         )
     if dtype == TEXT and array.dtype.kind in "OS":
         return _text(array, name)
     if plain_dtype(array.dtype) != dtype and not np.can_cast(array.dtype, dtype):
         raise DatasetError(
-            f"{name!r} was declared as {dtype} but came out as {array.dtype}. Give map_blocks or "
-            "apply_ufunc the true dtype."
+            f"{name!r} was declared as {dtype} but came out as {array.dtype}. Declare its true "
+            "dtype."
         )
     return np.asarray(array, dtype, order="C")
 

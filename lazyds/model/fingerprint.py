@@ -194,10 +194,10 @@ class Fingerprinter:
 
     def _instance(self, value: Any) -> Iterable[str]:
         kind = type(value)
-        wrapper = kind.__module__.startswith("xarray.core") or hasattr(value, "lazyds_column")
-        if hasattr(value, "lazyds_column"):
-            return [self.of(value.lazyds_column)]
-        if not wrapper and _is_foreign_array(value):
+        if "lazyds_identity" in getattr(value, "__dict__", ()):
+            # One of our own wrappers, which names the one thing in it that matters.
+            return [self.of(value.lazyds_identity)]
+        if not kind.__module__.startswith("xarray.core") and _is_foreign_array(value):
             raise UnidentifiedError(f"data read through {kind.__name__}", is_data=True)
         if self._versioned and callable(value) and not _is_trusted(kind):
             return [self.of(kind), *self._held_data(value)]

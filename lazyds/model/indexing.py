@@ -21,7 +21,7 @@ class ColumnArray(BackendArray):
     """A column as xarray's guide to writing a backend wants it."""
 
     def __init__(self, column: Column) -> None:
-        self.lazyds_column = column
+        self.lazyds_identity = column
         self.shape, self.dtype = column.shape, column.dtype
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
@@ -29,7 +29,7 @@ class ColumnArray(BackendArray):
         return indexing.explicit_indexing_adapter(key, self.shape, support, self._read)
 
     def _read(self, key: tuple[Any, ...]) -> Array:
-        column = self.lazyds_column
+        column = self.lazyds_identity
         if not key:
             return column.load()
         if isinstance(key[0], slice):

@@ -85,7 +85,7 @@ def narrowed(table: Table) -> Table:
         ragged[dim] = Ragged(Memory(new_starts), each.count, origin)
         for name, field in table.fields.items():
             if table.ragged_dim(name) == dim:
-                fields[name] = replace(field, column=_spliced(field.column, *runs))
+                fields[name] = replace(field, column=spliced(field.column, *runs))
     return Table(fields, ragged, table.attrs)
 
 
@@ -106,7 +106,8 @@ def _selected(column: Column, rows: Rows) -> Column:
     return Selected(column, rows)
 
 
-def _spliced(column: Column, starts: Rows, counts: Rows) -> Column:
+def spliced(column: Column, starts: Rows, counts: Rows) -> Column:
+    """Chosen runs of a column, end to end."""
     if isinstance(column, Computed):
         return _selected(column, expand_runs(starts, counts))
     return Spliced(column, starts, counts)
