@@ -61,7 +61,7 @@ def check_image(data: Encoded, *, name: str = "an image") -> None:
 def image_size(data: Encoded, *, name: str = "an image") -> tuple[int, int]:
     """An image's stored width and height, from its header."""
     with _explained(name, data):
-        return _open(io.BytesIO(memoryview(data))).size
+        return _open(io.BytesIO(_buffer(data))).size
 
 
 class _Strict(io.BytesIO):
@@ -76,6 +76,10 @@ class _Strict(io.BytesIO):
         return data
 
 
+def _buffer(data: Encoded) -> bytes | memoryview:
+    return np.ascontiguousarray(data).data if isinstance(data, np.ndarray) else data
+
+
 def _open(stream: io.BytesIO) -> Image.Image:
     image = Image.open(stream, formats=FORMATS)
     if image.width * image.height > MAX_PIXELS:
@@ -86,7 +90,7 @@ def _open(stream: io.BytesIO) -> Image.Image:
 def _load(data: Encoded, *, reduced: bool = False) -> Image.Image:
     # Many training scripts set this flag. What a cache holds must not depend on it.
     kind = _Strict if ImageFile.LOAD_TRUNCATED_IMAGES else io.BytesIO
-    image = _open(stream := kind(data if isinstance(data, bytes) else memoryview(data)))
+    image = _open(stream := kind(_buffer(data)))
     if reduced:
         image.draft("L", (1, 1))
     if isinstance(stream, _Strict):

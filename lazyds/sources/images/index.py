@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lazyds.digests import digest_json
 from lazyds.errors import SourceError
 from lazyds.files.local import LocalFile
 from lazyds.files.locate import natural_key
@@ -28,13 +29,12 @@ VERSION = 1
 _DIGITS = re.compile(r"\d+")
 
 
-def open_index(
-    workspace: Workspace, inputs: Archives | Folder, listing: Listing, labelling: str | None
-) -> Members:
-    """The index of what `inputs` holds now. Archives are scanned into `listing` if it is new."""
+def open_index(workspace: Workspace, inputs: Archives | Folder, labelling: str | None) -> Members:
+    """The index of what `inputs` holds now."""
+    listing = inputs.listing
     archives: list[tuple[LocalFile, str, str]] = []
     if isinstance(inputs, Folder):
-        state: object = [inputs.label, listing.state(), listing.folders, listing.report.left_out]
+        state: object = [inputs.state(), listing.report.left_out]
     elif labelling == "torchvision":
         raise SourceError(
             f'labelling="torchvision" is for folders of images, but {inputs.label} is packed. '
@@ -44,17 +44,24 @@ def open_index(
         archives = inputs.fetch(workspace)
         state = [[file.path, file.label, file.stamp, prefix] for file, prefix, _ in archives]
 
+    key = digest_json([VERSION, state, listing.wanted, labelling])
+
     def build(folder: Path) -> None:
         if archives:
             listing.add_archives(archives)
-        _save(Members(folder), listing, [each[0] for each in archives], inputs.label, labelling)
+        files = [file for file, _, _ in archives]
+        _save(Members(folder), key, listing, files, inputs.label, labelling)
 
-    wanted = [*map(shown, listing.suffixes), bool(listing.sidecar_kinds), labelling]
-    return Members(workspace.stage("index", inputs.name, [VERSION, state, wanted], build))
+    return Members(workspace.stage("index", inputs.name, key, build))
 
 
 def _save(
-    index: Members, listing: Listing, files: list[LocalFile], label: str, labelling: str | None
+    index: Members,
+    key: str,
+    listing: Listing,
+    files: list[LocalFile],
+    label: str,
+    labelling: str | None,
 ) -> None:
     images = np.flatnonzero(np.asarray(listing.kinds) == IMAGE)
     if labelling == "torchvision":
@@ -73,6 +80,7 @@ def _save(
         classes, groups = [], np.full(len(order), -1)
     index.save(
         {
+            "key": key,
             "label": label,
             "root": None if files else label,
             "files": [[file.path, file.label, file.stamp] for file in files],
@@ -175,7 +183,7 @@ def _no_images(listing: Listing, label: str) -> SourceError:
     count = listing.others + len(listing.kinds)
     examples = listing.examples or [shown(listing.name(0)) for _ in listing.kinds[:1]]
     found = f"only {count:,} other files, such as {some(examples)}" if count else "and no files"
-    suffixes = " ".join(map(shown, listing.suffixes))
+    suffixes = " ".join(listing.wanted.suffixes)
     return SourceError(
         " ".join(
             [

@@ -3,16 +3,17 @@
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
+from lazyds.digests import digest_json
 from lazyds.errors import SourceError
 from lazyds.files.local import LocalFile
 from lazyds.files.locate import Checksums, File, Paths, natural_key
+from lazyds.files.patterns import Pattern
 from lazyds.files.urls import is_url, normalize
 from lazyds.files.workspace import FileDigest, Workspace
-from lazyds.sources.images.listing import TAR_NAME, Listing
+from lazyds.sources.images.listing import TAR_NAME, Listing, Wanted
 from lazyds.sources.images.members import open_loose
 from lazyds.sources.images.report import Report, some
 from lazyds.sources.images.tar import shown
@@ -26,13 +27,19 @@ class Archives:
     Attributes:
         names: Each tar's path from their common folder. A tar that was named alone has none,
             so renaming it changes nothing.
+        listing: Empty until the tars are scanned, which they are only for a new index.
     """
 
     name: str
     label: str
     files: Sequence[File]
     names: Sequence[str]
+    listing: Listing
     report: Report = field(default_factory=Report)
+
+    def state(self) -> str:
+        """A digest of which tars there are. The workspace watches each of them."""
+        return digest_json([file.label for file in self.files])
 
     def digests(self, workspace: Workspace) -> list[FileDigest]:
         return [workspace.digest(file) for file in self.files]
@@ -57,6 +64,10 @@ class Folder:
     def names(self) -> Sequence[str]:
         return self.listing.folders
 
+    def state(self) -> str:
+        """A digest of which files and folders there are, and of the files' stamps."""
+        return digest_json([self.label, self.listing.state(), self.listing.folders])
+
     def digests(self, workspace: Workspace) -> list[FileDigest]:
         """One digest, of each file's relative name and content."""
         checksum = workspace.remember("digest", self.name, self.listing.state(), self._hash)
@@ -76,61 +87,94 @@ class Folder:
 
 
 def locate(
-    workspace: Workspace, path: Paths, checksums: tuple[Checksums, Checksums], listing: Listing
+    workspace: Workspace, path: Paths, checksums: tuple[Checksums, Checksums], wanted: Wanted
 ) -> Archives | Folder:
-    """Look at what `path` names. A folder's files go into `listing`, which comes empty."""
-    # A folder's checksums are those of the tars in it, which `find` cannot know of.
-    alone = isinstance(path, str) and os.path.isdir(normalize(path))
-    files = workspace.find(path) if alone else workspace.find(path, *checksums)
-    loose = [file for file in files if _is_loose(file, listing)]
+    """Look at what `path` names. A folder is listed, and an archive is not touched."""
+    if isinstance(path, str) and (tars := _declared_tars(normalize(path), checksums)):
+        return _several(workspace.find(tars, *checksums), wanted, Report())
+    files = workspace.find(path, *checksums)
+    loose = [
+        file
+        for file in files
+        if file.name.lower().endswith(wanted.suffixes) or os.path.isdir(file.location)
+    ]
+    if not loose and len(files) == 1:
+        return Archives(_stem(files[0].name), files[0].label, files, [], Listing(wanted))
     if not loose:
-        return _archives(files, named_alone=len(files) == 1)
-    if len(loose) < len(files):
-        # A glob such as `train/*` also matches sidecars, and notes that lie beside the images.
-        packed = [file.label for file in files if TAR_NAME.search(os.fsencode(file.name))]
-        if packed:
-            raise SourceError(
-                f"The path names both archives ({some(packed)}) and images or folders "
-                f"({some([file.label for file in loose])}). Name one kind, and join the datasets "
-                "with lazyds.concat."
-            )
+        return _several(files, wanted, Report())
+    folder = _list_folder(files, loose, wanted)
+    listing = folder.listing
+    # Images in folders were most likely extracted from the tars that lie beside them.
+    if listing.tars and not any(b"/" in name for name in listing.images()):
+        for name in listing.images():
+            listing.report.leave_out("loose", shown(name))
+        return _several(workspace.find(_natural(listing.tars), *checksums), wanted, listing.report)
+    if any(checksums):
+        raise SourceError(
+            f"{folder.label} holds loose images, and a checksum can be declared only for an "
+            "archive. Leave it out: lazyds hashes the images once."
+        )
+    for each in listing.tars:
+        folder.report.leave_out("archive", shown(os.fsencode(os.path.basename(each))))
+    return folder
+
+
+def _declared_tars(folder: str, checksums: tuple[Checksums, Checksums]) -> list[str]:
+    """The tars of a folder that has a mapping of checksums. Some, or it all, may be gone."""
+    declared = checksums[0] or checksums[1]
+    if not isinstance(declared, Mapping) or Pattern.of(folder) or os.path.isfile(folder):
+        return []
+    names = {File(name).name for name in declared}
+    if os.path.isdir(folder):
+        names.update(name for name in os.listdir(folder) if not name.startswith("."))
+    elif _is_tar(File(folder).name) or File(folder).name in names:
+        return []
+    return [f"{folder.rstrip('/')}/{name}" for name in _natural(filter(_is_tar, names))]
+
+
+def _list_folder(files: Sequence[File], loose: Sequence[File], wanted: Wanted) -> Folder:
+    """All of `files`, since a glob such as `train/*` also matches sidecars and notes."""
+    packed = [file.label for file in files if _is_tar(file.name) and file not in loose]
+    if packed:
+        raise SourceError(
+            f"The path names both archives ({some(packed)}) and images or folders "
+            f"({some([file.label for file in loose])}). Name one kind, and join the datasets "
+            "with lazyds.concat."
+        )
     if remote := [file.label for file in files if is_url(file.location)]:
         raise SourceError(
             f"Loose images are read from this machine only, but the path names {some(remote)}. "
             "Download them, or pack them into a tar."
         )
     root, inside = _from_common_folder([file.location for file in files])
-    if len(files) == 1 and os.path.isdir(files[0].location):
-        root, inside = files[0].location, [""]
+    # `**` matches a folder and also what is in it.
+    named = set(inside)
+    inside = sorted(each for each in named if named.isdisjoint(_folders_above(each)))
+    if len(inside) == 1 and os.path.isdir(only := os.path.join(root, inside[0])):
+        root, inside = os.path.normpath(only), [""]
+    listing = Listing(wanted)
     listing.add_folder(root, inside)
-    report = Report()
-    # Images in folders were most likely extracted from the tars that lie beside them.
-    if listing.tars and not any(b"/" in name for name in listing.images()):
-        for name in listing.images():
-            report.leave_out("loose", shown(name))
-        tars = sorted(listing.tars, key=lambda each: (natural_key(each), each))
-        return _archives(workspace.find(tars, *checksums), named_alone=False, report=report)
-    if any(checksums):
-        raise SourceError(
-            f"{root} holds loose images, and a checksum can be declared only for an archive. "
-            "Leave it out: lazyds hashes the images once."
-        )
-    for each in listing.tars:
-        report.leave_out("archive", os.path.basename(each))
-    workspace.witness(listing.state() + repr(listing.folders))
-    return Folder(os.path.basename(root), root, listing, report)
+    return Folder(os.path.basename(root), root, listing)
 
 
-def _is_loose(file: File, listing: Listing) -> bool:
-    return os.fsencode(file.name).lower().endswith(listing.suffixes) or os.path.isdir(file.location)
+def _folders_above(name: str) -> Iterator[str]:
+    while name:
+        name = name.rpartition("/")[0]
+        yield name
 
 
-def _archives(files: Sequence[File], *, named_alone: bool, **more: Any) -> Archives:
-    if named_alone:
-        return Archives(_stem(files[0].name), files[0].label, files, [], **more)
+def _several(files: Sequence[File], wanted: Wanted, report: Report) -> Archives:
     root, names = _from_common_folder([file.label for file in files])
     names = [shown(os.fsencode(name)) for name in names]
-    return Archives(os.path.basename(root), root, files, names, **more)
+    return Archives(os.path.basename(root), root, files, names, Listing(wanted), report)
+
+
+def _is_tar(name: str) -> bool:
+    return TAR_NAME.search(os.fsencode(name)) is not None
+
+
+def _natural(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: (natural_key(name), name))
 
 
 def _from_common_folder(locations: Sequence[str]) -> tuple[str, list[str]]:

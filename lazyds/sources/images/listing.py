@@ -32,6 +32,13 @@ _HIDDEN = re.compile(rb"/(?:\.(?!\./)|__MACOSX/)")
 _UNREAD_IMAGE = re.compile(rb"(?i)\.(hei[cf]|jp2|jxl|exr|svg|psd|tga|dcm|dng|cr[23]|nef|arw)$")
 
 
+class Wanted(NamedTuple):
+    """The endings of images, in lower case, and whether sidecars count."""
+
+    suffixes: tuple[str, ...]
+    sidecars: bool
+
+
 class Scope(NamedTuple):
     """One tar, which may lie inside another, or the folder.
 
@@ -58,9 +65,10 @@ class Listing:
         others: How many files are neither images nor sidecars, and `examples` some of them.
     """
 
-    def __init__(self, suffixes: Sequence[str], sidecars: bool) -> None:
-        self.suffixes = tuple(suffix.encode() for suffix in suffixes)
-        self.sidecar_kinds = _KINDS if sidecars else {}
+    def __init__(self, wanted: Wanted) -> None:
+        self.wanted = wanted
+        self._suffixes = tuple(suffix.encode() for suffix in wanted.suffixes)
+        self._sidecar_kinds = _KINDS if wanted.sidecars else {}
         self.utf8, self.edges = bytearray(), array("q", [0])
         self.places, self.sizes = array("q"), array("q")
         self.scope_ids, self.kinds = array("i"), array("b")
@@ -186,10 +194,10 @@ class Listing:
 
     def _kind(self, name: bytes) -> int | None:
         lowered = name.lower()
-        if lowered.endswith(self.suffixes):
+        if lowered.endswith(self._suffixes):
             return IMAGE
         _, dot, suffix = lowered.rpartition(b".")
-        return self.sidecar_kinds.get(suffix) if dot else None
+        return self._sidecar_kinds.get(suffix) if dot else None
 
     def _add(self, kind: int, scope: int, name: bytes, place: int, size: int) -> None:
         self.utf8 += name

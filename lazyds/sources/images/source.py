@@ -2,26 +2,26 @@
 
 import numbers
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, fields
 from typing import Any, Literal
 
 from lazyds.digests import digest_json
 from lazyds.files.local import LocalFile
 from lazyds.files.locate import Checksums, Paths, freeze_paths
-from lazyds.files.urls import redact
 from lazyds.files.workspace import Workspace
 from lazyds.imaging.decode import CHANNELS, MAX_PIXELS
 from lazyds.imaging.fields import encoded_attrs
 from lazyds.model.column import Stretch
 from lazyds.model.source import Identity
 from lazyds.model.table import SAMPLE, Field, Ragged, Table
+from lazyds.sources.describing import describe
 from lazyds.sources.images.classes import ClassMap, fetch_beside, load_class_map, read_bytes
 from lazyds.sources.images.columns import Encoded, Names, Pixels, Sidecars, Sizes
 from lazyds.sources.images.index import open_index
 from lazyds.sources.images.inputs import Archives, Folder, locate
 from lazyds.sources.images.labels import Labels
-from lazyds.sources.images.listing import SUFFIXES, Listing
+from lazyds.sources.images.listing import SUFFIXES, Wanted
 from lazyds.sources.images.members import Members, Stage
 from lazyds.sources.images.report import Report
 from lazyds.sources.images.samples import save_samples
@@ -100,18 +100,13 @@ class Images:
             object.__setattr__(self, "suffixes", tuple(sorted(endings)))
 
     def __repr__(self) -> str:
-        options = [
-            f"{each.name}={_brief(getattr(self, each.name))}"
-            for each in fields(self)[1:]
-            if getattr(self, each.name) != each.default
-        ]
-        return f"Images({', '.join([_brief(self.path), *options])})"
+        return describe(self)
 
     def __hash__(self) -> int:
         return hash(self.path)
 
     def identify(self, workspace: Workspace) -> Identity:
-        inputs, _ = self._locate(workspace)
+        inputs = self._locate(workspace)
         labels = self._labels(workspace, inputs)
         if isinstance(labels, LocalFile):
             file = labels
@@ -135,13 +130,13 @@ class Images:
         return Identity(inputs.name, inputs.digests(workspace), options=options)
 
     def read(self, workspace: Workspace) -> Table:
-        inputs, listing = self._locate(workspace)
+        inputs = self._locate(workspace)
         report, decoding = inputs.report, self._decoding
         class_map = self._class_map(workspace, inputs, report)
         labels = self._labels(workspace, inputs)
-        index = open_index(workspace, inputs, listing, self.labelling)
+        index = open_index(workspace, inputs, self.labelling)
         key = [
-            index.folder.parent.name,
+            index.facts["key"],
             class_map,
             [labels.label, labels.stamp] if isinstance(labels, LocalFile) else digest_json(labels),
             asdict(decoding) if decoding.surveyed else None,
@@ -187,10 +182,12 @@ class Images:
         quality = self.quality if self.max_side else 0
         return Decoding(self.mode, bool(self.exif_orientation), skip, self.max_side, quality)
 
-    def _locate(self, workspace: Workspace) -> tuple[Archives | Folder, Listing]:
-        listing = Listing(self.suffixes or SUFFIXES, self.sidecars)
+    def _locate(self, workspace: Workspace) -> Archives | Folder:
+        wanted = Wanted(tuple(self.suffixes or SUFFIXES), bool(self.sidecars))
         checksums = self.checksum, self.unpacked_checksum
-        return locate(workspace, self.path, checksums, listing), listing
+        inputs = locate(workspace, self.path, checksums, wanted)
+        workspace.witness(inputs.state())
+        return inputs
 
     def _class_map(
         self, workspace: Workspace, inputs: Archives | Folder, report: Report
@@ -220,12 +217,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Iterable) and not isinstance(value, str):
         return tuple(map(_plain, value))
     return value
-
-
-def _brief(value: Any) -> str:
-    """An option for `repr`: no credentials, and no page of labels, but never alike if unlike."""
-    if isinstance(value, tuple | Mapping) and len(value) > 8:
-        return f"<{len(value)} entries, {digest_json(value)}>"
-    if isinstance(value, tuple):
-        return f"[{', '.join(map(_brief, value))}]"
-    return repr(redact(value) if isinstance(value, str) else value)
