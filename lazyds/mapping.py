@@ -143,7 +143,7 @@ def _variable(
     whole = HighLevelGraph({**graph.layers, name: layer}, {**graph.dependencies, name: {source}})
     meta = np.empty((0,) * (1 + len(shape)), dtype)
     array = da.Array(whole, name, (lengths, *((size,) for size in shape)), meta=meta)
-    return xr.Variable((SAMPLE, *(f"{key}_dim_{n + 1}" for n in range(len(shape)))), array)
+    return xr.Variable((SAMPLE, *(f"{key}_dim{n + 1}" for n in range(len(shape)))), array)
 
 
 class _Setup:

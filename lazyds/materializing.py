@@ -153,7 +153,7 @@ class Request:
         with working_in(entry.store, f"building {recipe.name}"):
             if entry.pointer() != before and (found := entry.current()):
                 return _reused(found, "another process has just built it")
-            logger.info("lazyds: building %s: %s", printable(recipe.name), printable(reason))
+            logger.info("Building %s: %s", printable(recipe.name), printable(reason))
             plan = Plan(
                 table,
                 recipe,
@@ -167,7 +167,7 @@ class Request:
 
 
 def _reused(stored: Stored, reason: str) -> Stored:
-    logger.info("lazyds: reusing %s: %s", stored.store.location, reason)
+    logger.info("Reusing %s: %s", stored.store.location, reason)
     return stored
 
 

@@ -86,7 +86,10 @@ def open(
         found = resolve(source, workspace, storage_options)
         if isinstance(found, Stored):
             return open_stored(found, workspace, shard_cache, chunks)
-        return _dataset(read_source(found, workspace), chunks)
+        ds = _dataset(read_source(found, workspace), chunks)
+    # So that `to_hdf5` can refuse to overwrite them, even after the dataset is loaded.
+    ds.encoding["source_files"] = list(workspace.seen)
+    return ds
 
 
 def resolve(what: Openable, workspace: Workspace, options: StorageOptions) -> Source | Stored:
@@ -98,7 +101,7 @@ def resolve(what: Openable, workspace: Workspace, options: StorageOptions) -> So
             f"Expected a source such as lazyds.HDF5(...) or a path, got {type(what).__name__}."
         )
     stored = find_stored(what, options) if isinstance(what, str | os.PathLike) else None
-    return stored or detect(what, workspace)
+    return stored or detect(what, workspace)(what)
 
 
 def find_stored(path: PathLike, options: StorageOptions = None) -> Stored | None:

@@ -32,11 +32,15 @@ def verify(
     with showing(progress):
         problems = find_damage(stored)
     if problems:
-        lines = "".join(f"\n  {name}: {cause}" for name, cause in problems.items())
-        raise CacheError(
-            f"The cache {stored.store.location} is damaged:{lines}\nBuild it again with "
-            "materialize(..., force=True), or copy it again."
-        )
+        raise damage_error(stored, problems)
+
+
+def damage_error(stored: Stored, problems: dict[str, str]) -> CacheError:
+    lines = "".join(f"\n  {name}: {cause}" for name, cause in problems.items())
+    return CacheError(
+        f"The cache {stored.store.location} is damaged:{lines}\nBuild it again with "
+        "materialize(..., force=True), or copy it again."
+    )
 
 
 def locate(cache: xr.Dataset | PathLike, options: StorageOptions = None) -> Stored:

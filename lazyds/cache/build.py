@@ -88,7 +88,7 @@ def _fill(entry: Entry, store: Store, plan: Plan) -> None:
     if plan.distrust and not _reproducible(work, store, layouts, done):
         done = {}
     if done:
-        logger.info("lazyds: resuming with %d of %d shards finished", len(done), len(shards))
+        logger.info("Resuming with %d of %d shards finished", len(done), len(shards))
     todo = [shard for shard in shards if shard not in done]
     _check_space(store, work, layouts, todo)
     with _watching(store, layouts, shards, f"Building {plan.recipe.name}"):

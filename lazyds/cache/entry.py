@@ -121,8 +121,9 @@ def _difference(root: Store, recipe: Recipe) -> str:
                 other = Entry(root.child(folder)).current()
             except (CacheError, PermissionError):
                 continue
-            if other and (changes := _changes(other.record["parts"], recipe.parts)):
-                candidates.append(changes)
+            parts = other.record["parts"] if other else None
+            if parts and parts["options"].get("source") == recipe.parts["options"].get("source"):
+                candidates += filter(None, [_changes(parts, recipe.parts)])
     return "; ".join(min(candidates, key=len)) if candidates else "no cache of it exists yet"
 
 

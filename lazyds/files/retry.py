@@ -36,6 +36,6 @@ def retrying(action: Callable[[], T], what: str) -> T:
             if not is_transient(error):
                 raise
             # Only the error's type is logged: its text may quote a signed URL.
-            logger.info("lazyds: %s failed (%s); trying again", what, type(error).__name__)
+            logger.info("%s failed (%s); trying again", what, type(error).__name__)
             time.sleep(FIRST_DELAY_SECONDS * 2**attempt)
     return action()

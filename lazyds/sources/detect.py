@@ -3,38 +3,42 @@
 import os
 import re
 import tarfile
+from typing import Any
 
 import h5py
 
 from lazyds.errors import SourceError
 from lazyds.files.local import LocalFile
-from lazyds.files.locate import Paths
+from lazyds.files.locate import Checksums, Paths
 from lazyds.files.workspace import Workspace
-from lazyds.model.source import Source
+from lazyds.sources.cifar import CIFAR
+from lazyds.sources.hdf5 import HDF5
+from lazyds.sources.hdf5.handles import opened, release
+from lazyds.sources.images import Images
+from lazyds.sources.records import Records
 
+KINDS: dict[str, type[Any]] = {"hdf5": HDF5, "records": Records, "images": Images, "cifar": CIFAR}
 SOURCE_SUFFIX = re.compile(r"(?i)\.(h5|hdf5?|he5|nc4?|tar|tgz|gz|bz2|xz)($|\?)|\*")
+_TAR = re.compile(r"(?i).*\.(tgz|tar(\.\w+)?)")
 _CIFAR = re.compile(r"cifar-(10-batches-py|100?-python)(\.tar(\.gz)?)?")
 
 
-def detect(path: Paths, workspace: Workspace) -> Source:
-    """The source, with default options, that reads a path. Its first file's bytes decide."""
-    from lazyds import CIFAR, HDF5, Images, Records
-
-    first = workspace.find(path)[0]
+def detect(
+    path: Paths, workspace: Workspace, checksum: Checksums = None, unpacked: Checksums = None
+) -> type[Any]:
+    """The kind of source that reads a path. Its first file decides: by name, or else by bytes."""
+    first = workspace.find(path, checksum, unpacked)[0]
     if _CIFAR.fullmatch(first.name):
-        return CIFAR(first.location)
-    if os.path.isdir(first.location):
-        return Images(path)
+        return CIFAR
+    if os.path.isdir(first.location) or _TAR.fullmatch(first.name):
+        return Images
     local = workspace.fetch(first)
     if h5py.is_hdf5(local.path):
-        return Records(path) if _has_record_tags(local) else HDF5(path)
+        return Records if _has_record_tags(local) else HDF5
     with local.open() as file:
-        is_tar = tarfile.is_tarfile(file)
-        file.seek(0)
         head = file.read(16)
-    # A tar whose first header is damaged gets a better message from `Images`.
-    if is_tar or re.search(r"(?i)\.(tar|tgz)\b", first.name):
-        return Images(path)
+    if tarfile.is_tarfile(local.path):
+        return Images
     found = f"it starts with {head!r}" if head else "it is empty"
     raise SourceError(
         f"{first.label} is neither an HDF5 file nor a tar archive: {found}. Check that it was "
@@ -43,8 +47,6 @@ def detect(path: Paths, workspace: Workspace) -> Source:
 
 
 def _has_record_tags(local: LocalFile) -> bool:
-    from lazyds.sources.hdf5.handles import opened, release
-
     try:
         with opened(local) as file:
             first = file.get(next(iter(file), "."))

@@ -1,0 +1,46 @@
+"""The `lazyds` command."""
+
+import argparse
+import importlib.metadata
+import logging
+import sys
+import warnings
+from collections.abc import Sequence
+
+from lazyds.cli import building, demo, housekeeping, info
+from lazyds.errors import LazydsError
+from lazyds.progress import printable, showing
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command. The status is 0, 1 for bad data or a failed check, or 2 for bad usage."""
+    parser = argparse.ArgumentParser(
+        prog="lazyds", description="HDF5 files and image archives as Zarr caches for PyTorch."
+    )
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("lazyds"))
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for module in (demo, info, building, housekeeping):
+        module.register(commands)
+    args = parser.parse_args(argv)
+
+    logger, handler = logging.getLogger("lazyds"), logging.StreamHandler()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.WARNING if args.quiet else logging.INFO)
+    try:
+        with showing(False if args.quiet else None), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _report("warning", message)
+            return int(args.run(args) or 0)
+    except (LazydsError, ValueError, OSError, ModuleNotFoundError) as error:
+        _report("error", error)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def _report(kind: str, message: object) -> None:
+    lines = map(printable, str(message).split("\n"))
+    print(f"lazyds: {kind}: " + "\n".join(lines), file=sys.stderr)

@@ -1,0 +1,122 @@
+"""The arguments that several commands share, and what they stand for."""
+
+import argparse
+import dataclasses
+import json
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import xarray as xr
+
+from lazyds import opening
+from lazyds.cache.stored import Stored
+from lazyds.errors import SourceError
+from lazyds.files.workspace import Workspace
+from lazyds.model.source import Source
+from lazyds.sources.detect import KINDS, detect
+
+Commands: TypeAlias = Any
+_SOURCE_FLAGS = (
+    "keys",
+    "group",
+    "size",
+    "class_map",
+    "labels",
+    "on_error",
+    "checksum",
+    "unpacked_checksum",
+)
+
+
+def add_command(
+    commands: Commands, run: Callable[[argparse.Namespace], int | None], *, reports: bool = False
+) -> argparse.ArgumentParser:
+    """A command that is named and described by the function that runs it."""
+    parser: argparse.ArgumentParser = commands.add_parser(
+        run.__name__, help=run.__doc__, description=run.__doc__
+    )
+    parser.set_defaults(run=run)
+    parser.add_argument("--cache-dir", help="default: $LAZYDS_CACHE, then the user cache folder")
+    parser.add_argument(
+        "--storage-options", type=json.loads, metavar="JSON", help="for fsspec, with URLs"
+    )
+    parser.add_argument("-q", "--quiet", action="store_true", help="no progress and no log lines")
+    if reports:
+        parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    return parser
+
+
+def add_source(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", nargs="+", help="a cache, or a source's files, folder, glob or URL")
+    group = parser.add_argument_group("source options")
+    group.add_argument("--kind", choices=KINDS, help="default: told from the file")
+    group.add_argument("--keys", type=lambda text: text.split(","), help="HDF5 names, with commas")
+    group.add_argument("--group", help="the HDF5 group to read")
+    group.add_argument("--size", type=int, help="crop and resize images to this square")
+    group.add_argument("--class-map", metavar="FILE", help="the classes' numbers")
+    group.add_argument("--labels", metavar="FILE", help="each image's class, for a flat archive")
+    group.add_argument(
+        "--on-error", choices=("raise", "skip"), help="for images that do not decode"
+    )
+    group.add_argument("--checksum", metavar="ALGORITHM:HEX")
+    group.add_argument("--unpacked-checksum", metavar="ALGORITHM:HEX")
+    group.add_argument(
+        "--option",
+        action="append",
+        default=[],
+        type=_option,
+        metavar="NAME=VALUE",
+        help="any other argument of the source; the value is JSON or plain text",
+    )
+
+
+def add_cache_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--compression", choices=("zstd",))
+    parser.add_argument("--shard-bytes", metavar="SIZE", help="such as 256MiB")
+
+
+def workspace_of(args: argparse.Namespace) -> Workspace:
+    return Workspace(args.cache_dir, storage_options=args.storage_options)
+
+
+def source_of(args: argparse.Namespace) -> Source | Stored:
+    """The source or the cache that the arguments describe."""
+    path = args.path[0] if len(args.path) == 1 else args.path
+    options = {name: getattr(args, name) for name in _SOURCE_FLAGS} | dict(args.option)
+    options = {
+        name: value
+        for name, value in options.items()
+        if value is not None or name in dict(args.option)
+    }
+    if isinstance(path, str) and (stored := opening.find_stored(path, args.storage_options)):
+        if options:
+            raise SourceError(
+                f"{path} is a cache, so the source options {list(options)} do not apply."
+            )
+        return stored
+    checksums = options.get("checksum"), options.get("unpacked_checksum")
+    kind = KINDS[args.kind] if args.kind else detect(path, workspace_of(args), *checksums)
+    known = [field.name for field in dataclasses.fields(kind) if field.name != "path"]
+    if unknown := [name for name in options if name not in known]:
+        raise SourceError(
+            f"{kind.__name__} has no option {unknown[0]!r}. It has {known}; --kind chooses "
+            "another kind of source."
+        )
+    source: Source = kind(path, **options)
+    return source
+
+
+def dataset_of(args: argparse.Namespace, found: Source | Stored) -> xr.Dataset:
+    if isinstance(found, Stored):
+        return opening.open_stored(found, workspace_of(args))
+    return opening.open(found, cache_dir=args.cache_dir, storage_options=args.storage_options)
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        return name, value

@@ -1,0 +1,129 @@
+"""`lazyds info`: what a source or a cache holds, and whether it is as expected."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import xarray as xr
+from dask.utils import parse_bytes
+
+from lazyds.cache.attrs import plain
+from lazyds.cache.entry import look_up
+from lazyds.cache.stored import Stored
+from lazyds.cli import arguments
+from lazyds.files.remote import open_store
+from lazyds.files.workspace import cache_location
+from lazyds.imaging.checks import check_images
+from lazyds.materializing import Request
+from lazyds.model.dataset import from_dataset
+from lazyds.model.source import Source
+from lazyds.model.table import CACHE_ATTRS, SAMPLE
+from lazyds.progress import format_bytes, printable
+
+
+def register(commands: arguments.Commands) -> None:
+    parser = arguments.add_command(commands, info, reports=True)
+    arguments.add_source(parser)
+    arguments.add_cache_options(parser)
+    parser.add_argument("--resolution", type=int, help="fail unless images are this size")
+    parser.add_argument("--classes", type=int, help="fail unless labels are in range(CLASSES)")
+    parser.add_argument(
+        "--no-status", action="store_true", help="do not look for the cache, which may take a hash"
+    )
+
+
+def info(args: argparse.Namespace) -> int:
+    """Describe a source or a cache, and say whether it would be reused or built, and why."""
+    found = arguments.source_of(args)
+    checking = args.resolution is not None or args.classes is not None
+    status, stored = None, found if isinstance(found, Stored) else None
+    # A check answers from metadata, and so must not hash the source.
+    if not (isinstance(found, Stored) or checking or args.no_status):
+        stored, status = _status(args, found)
+    with arguments.dataset_of(args, stored or found) as ds:
+        report = _contents(ds) | {"status": status, "cache": stored and _cache(stored)}
+        report["problems"] = check_images(ds, resolution=args.resolution, classes=args.classes)
+    if args.json:
+        print(json.dumps(report, indent=2))
+    else:
+        print("\n".join(map(printable, _lines(report))))
+    return 1 if report["problems"] else 0
+
+
+def _status(args: argparse.Namespace, source: Source) -> tuple[Stored | None, dict[str, Any]]:
+    root = open_store(cache_location(args.cache_dir), args.storage_options)
+    shard_bytes = args.shard_bytes and parse_bytes(args.shard_bytes)
+    request = Request(root, arguments.workspace_of(args), args.compression, shard_bytes)
+    stored, reason = look_up(root, request.recipe_of(source))
+    return stored, {"cached": stored is not None, "reason": reason}
+
+
+def _contents(ds: xr.Dataset) -> dict[str, Any]:
+    table = from_dataset(ds)
+    variables = {
+        name: {
+            "dims": each.dims,
+            "shape": each.column.shape,
+            "dtype": "text" if each.column.dtype.kind == "T" else str(each.column.dtype),
+            "ragged": table.ragged_dim(name) is not None,
+            "attrs": plain(each.attrs),
+        }
+        for name, each in table.fields.items()
+    }
+    attrs = {name: value for name, value in table.attrs.items() if name not in CACHE_ATTRS}
+    return {"samples": table.sizes.get(SAMPLE), "variables": variables, "attrs": plain(attrs)}
+
+
+def _cache(stored: Stored) -> dict[str, Any]:
+    record = {
+        name: stored.record[name] for name in ("format", "key", "created", "reason", "lineage")
+    }
+    return record | {
+        "location": stored.store.location,
+        "size": stored.nbytes,
+        "options": stored.record["parts"]["options"],
+        **{name: stored.attrs[name] for name in ("checksum", "data_keys", "sources")},
+    }
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    yield f"samples    {'none' if report['samples'] is None else report['samples']}"
+    width = max(map(len, report["variables"]), default=0)
+    for number, (name, each) in enumerate(report["variables"].items()):
+        sizes = ", ".join(f"{d}: {n}" for d, n in zip(each["dims"], each["shape"], strict=True))
+        line = f"{name:{width}}  {each['dtype']:8} ({sizes})" + ", ragged" * each["ragged"]
+        yield f"{'' if number else 'variables':10} {line}"
+    for number, (name, value) in enumerate(report["attrs"].items()):
+        yield f"{'' if number else 'attrs':10} {name}: {_short(value)}"
+    if status := report["status"]:
+        yield f"status     would be {'reused' if status['cached'] else 'built'}: {status['reason']}"
+    if cache := report["cache"]:
+        yield f"cache      {cache['location']} ({format_bytes(cache['size'])})"
+        yield f"built      {cache['created']}, because {cache['reason']}"
+        yield f"checksum   {cache['checksum']}"
+        options = {name: value for name, value in cache["options"].items() if value is not None}
+        yield f"options    {_short(options, 200)}"
+        for source in cache["sources"][:10]:
+            yield f"source     {source['name']} {source['checksum']}"
+        if len(cache["sources"]) > 10:
+            yield f"source     and {len(cache['sources']) - 10} more"
+        yield from (f"lineage    {line}" for line in _lineage(cache["lineage"]))
+    yield from (f"FAILED     {problem}" for problem in report["problems"])
+
+
+def _lineage(lineage: dict[str, Any] | None) -> Iterator[str]:
+    if lineage:
+        yield from (
+            f"{name} = {' > '.join(steps)}" for name, steps in lineage["operations"].items()
+        )
+        if lineage["functions"]:
+            yield f"with {', '.join(lineage['functions'])}"
+        for parent in lineage["parents"]:
+            yield f"from {parent['kind']} {parent['name']} (key {parent['key']})"
+            yield from (f"  {line}" for line in _lineage(parent.get("lineage")))
+
+
+def _short(value: object, width: int = 80) -> str:
+    text = str(value)
+    return text if len(text) <= width else text[: width - 3] + "..."
