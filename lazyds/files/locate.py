@@ -190,5 +190,7 @@ def _plain(location: str) -> str:
     """A location as people write it in a list of checksums."""
     if not is_url(location):
         return location.replace(os.sep, "/").removeprefix("./").rstrip("/")
-    plain = redact(location).rstrip("/")
-    return unquote(plain) if is_http(location) else plain
+    if is_http(location):
+        return unquote(redact(location)).rstrip("/")
+    # In `zip://a.h5::s3://bucket/set.zip`, the file is a.h5.
+    return redact(re.sub(r"(://[^\[]*?)::.*", r"\1", location)).rstrip("/")

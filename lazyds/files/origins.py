@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import errno
 import http.client
 import re
 import ssl
@@ -15,6 +14,7 @@ from typing import Any
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from lazyds.errors import LazydsError, MissingFileError, SourceError
+from lazyds.files.retry import is_transient
 from lazyds.files.urls import StorageOptions, options_for, redact
 
 TIMEOUT_SECONDS = 60.0
@@ -234,12 +234,7 @@ def _translate(error: BaseException, url: str, options: StorageOptions) -> Excep
 def _may_pass(error: BaseException, status: int | None) -> bool:
     if status:
         return status in (408, 425, 429) or status >= 500
-    if isinstance(error, OSError):
-        return error.errno != errno.EINVAL
-    if isinstance(error, http.client.HTTPException):
-        return not isinstance(error, http.client.InvalidURL)
-    # Clients such as botocore and aiohttp have error classes of their own for the network.
-    return any(re.search("Connect|Timeout|Payload|Stream", c.__name__) for c in type(error).mro())
+    return is_transient(error) and not isinstance(error, http.client.InvalidURL)
 
 
 def _scrub(text: str, url: str, options: StorageOptions) -> str:

@@ -12,6 +12,7 @@ import errno
 import json
 import logging
 import os
+import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -33,6 +34,8 @@ STAGES = "stages"
 MARKER = ".lazyds"
 _VALUE = "value.json"
 _RECORD = "made.json"
+# A draft holds the builder's folder, and an empty file that shows it was never cleared.
+_FILES, _INTACT = "files", "intact"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 T = TypeVar("T")
 
@@ -116,7 +119,8 @@ class Stage:
                 return None
             with contextlib.suppress(OSError):
                 _write(self.folder, _RECORD, record | {"stamps": _stamps(files)})
-        return Made(self._home(record["checksums"]), files, record["checksums"], record["facts"])
+        folder = self._home(record["checksums"]) / _FILES
+        return Made(folder, files, record["checksums"], record["facts"])
 
     def make(
         self, build: Callable[[Path], Built], *, again: bool = False, resume: bool = False
@@ -135,18 +139,16 @@ class Stage:
         distrusted = serial() if again else None
         with working_in(self.folder, self._work):
             try:
-                # Drafts are cleared once only, or makers whose leases fail could clear each
-                # other's for ever.
-                clear = True
-                while True:
-                    if serial() != distrusted and (made := self.load()):
-                        return made
+                # Not before each try, or makers whose leases fail could clear each other's
+                # drafts for ever.
+                made, first = None, True
+                while not made and not (serial() != distrusted and (made := self.load())):
                     draft = Path(self.folder.path(_draft_name()))
-                    if clear:
+                    if first:
                         self._clear_drafts(draft if resume and not again else None)
-                    if made := self._attempt(draft, build, keep=resume):
-                        return made
-                    clear = False
+                    made, first = self._attempt(draft, build, keep=resume), False
+                self._clear_drafts(None)
+                return made
             except OSError as error:
                 if self._is_to_blame(error):
                     raise unwritable(self.folder.location, error) from error
@@ -160,6 +162,7 @@ class Stage:
                 self.folder.remove(self._home(record["checksums"]).name)
 
     def _clear_drafts(self, heir: Path | None) -> None:
+        """Delete all drafts, except that one becomes `heir`."""
         for name in self.folder.names():
             if name.endswith(TEMPORARY_SUFFIX) and os.path.isdir(self.folder.path(name)):
                 # Renamed first: an owner that still runs must not publish half of its draft.
@@ -167,42 +170,45 @@ class Stage:
                 with contextlib.suppress(OSError):
                     self.folder.move(name, target)
                     if not heir or target != heir.name:
-                        self.folder.remove(target)
+                        shutil.rmtree(self.folder.path(target), ignore_errors=True)
 
     def _attempt(self, draft: Path, build: Callable[[Path], Built], keep: bool) -> Made | None:
         """Build and publish. Gives `None` if another process took the draft for a dead one's."""
-        files = draft / "files"
+        files = draft / _FILES
         try:
             files.mkdir(parents=True, exist_ok=True)
-            (draft / MARKER).touch()
-        except FileNotFoundError:
+            (draft / _INTACT).touch()
+        except (FileNotFoundError, FileExistsError):
             return None
         try:
-            made = self._publish(files, build(files))
+            made = self._publish(draft, build(files))
             keep = False
             return made
         except Exception:
-            if (draft / MARKER).exists():
+            if (draft / _INTACT).exists():
                 raise
             return None
         finally:
             if not (keep and LocalStore(str(files)).names()):
-                self.folder.remove(draft.name)
+                shutil.rmtree(draft, ignore_errors=True)
 
     def _publish(self, draft: Path, built: Built) -> Made:
         written, checksums = {}, {}
-        for path in filter(Path.is_file, draft.rglob("*")):
-            name = path.relative_to(draft).as_posix()
+        for path in filter(Path.is_file, (draft / _FILES).rglob("*")):
+            name = path.relative_to(draft / _FILES).as_posix()
             with path.open("r+b") as handle:
                 os.fsync(handle.fileno())
             written[name] = LocalFile.at(str(path))
             checksums[name] = built.checksums.get(name) or hash_file(written[name], SHA256)
-        # A draft that was cleared and then made anew by its builder lacks files, and its marker.
-        os.stat(draft.parent / MARKER)
+        # A draft that was cleared and then made anew by its builder lacks files.
+        os.stat(draft / _INTACT)
         home = self._home(checksums)
         try:
+            # The whole draft, as `_clear_drafts` renames it, so that only one of the two succeeds.
             draft.rename(home)
         except OSError:
+            if not home.exists():
+                raise
             files = self._files(checksums)
             if files is None or not self._sound(files, checksums):
                 self.folder.remove(home.name)
@@ -210,10 +216,11 @@ class Stage:
             else:
                 written = files
         # Renaming a folder leaves the stamps of the files inside as they were.
-        files = {n: LocalFile(str(home / n), str(home / n), f.stamp) for n, f in written.items()}
+        paths = {name: str(home / _FILES / name) for name in written}
+        files = {n: LocalFile(path, path, written[n].stamp) for n, path in paths.items()}
         record = {"checksums": checksums, "stamps": _stamps(files), "facts": built.facts}
         _write(self.folder, _RECORD, record | {"serial": uuid.uuid4().hex})
-        return Made(home, files, checksums, built.facts)
+        return Made(home / _FILES, files, checksums, built.facts)
 
     def _home(self, checksums: Mapping[str, str]) -> Path:
         return Path(self.folder.path(digest_json(checksums)[:16]))
@@ -221,7 +228,7 @@ class Stage:
     def _files(self, checksums: Mapping[str, str]) -> dict[str, LocalFile] | None:
         home = self._home(checksums)
         try:
-            return {name: LocalFile.at(str(home / name)) for name in checksums}
+            return {name: LocalFile.at(str(home / _FILES / name)) for name in checksums}
         except LazydsError:
             return None
 

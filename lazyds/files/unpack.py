@@ -22,7 +22,7 @@ MAX_BYTES = 4 * 10**12
 # Real data shrinks by a few times, and sparse masks by a hundred. Zeros shrink by 1,000 or more.
 MAX_RATIO = 500
 # No ratio is suspect below this size. Past it, the ratio so far is a fair guess at the whole.
-GRACE_BYTES = 2 * 10**9
+GRACE_BYTES = 10**9
 # Small, so that the position in the archive is a close measure of how much has been unpacked.
 _INPUT_BYTES = 1 << 16
 

@@ -1,5 +1,6 @@
 import logging
 import traceback
+import zipfile
 
 import fsspec
 import pytest
@@ -54,6 +55,16 @@ def test_s3_errors_are_explained(s3):
         fetch("s3://sources/gone.h5", storage_options=options)
     with pytest.raises(SourceError, match=r"is a folder.*pattern"):
         fetch("s3://sources/folder", storage_options=options)
+
+
+def test_files_inside_a_zip(tmp_path):
+    for members in [{"a.h5": DATA, "b.h5": OTHER}, {"a.h5": OTHER, "b.h5": DATA}]:
+        with zipfile.ZipFile(tmp_path / "set.zip", "w") as archive:
+            for name, member in members.items():
+                archive.writestr(name, member)
+        workspace = Workspace()
+        files = workspace.find(f"zip://*.h5::{tmp_path / 'set.zip'}")
+        assert {file.name: content(workspace.fetch(file)) for file in files} == members
 
 
 def test_an_unknown_protocol_is_explained():

@@ -33,8 +33,8 @@ def builds(root):
 
 def test_a_stage_is_built_once_for_each_key(tmp_path, hashed):
     folder = index(tmp_path)
-    assert folder.parent.parent == tmp_path / "stages" / "index"
-    assert folder.parent.name.startswith("train_set.tar-")
+    assert folder.parents[2] == tmp_path / "stages" / "index"
+    assert folder.parents[1].name.startswith("train_set.tar-")
     before, _ = snapshot(tmp_path), hashed.clear()
     assert (index(tmp_path), snapshot(tmp_path), hashed) == (folder, before, [])
     assert index(tmp_path, key=2) != folder
@@ -75,7 +75,7 @@ def test_a_killed_builder_leaves_nothing_in_the_way(tmp_path):
     [
         lambda folder: rewrite(folder / "a.npy", OTHER),
         lambda folder: (folder / "more" / "b.npy").unlink(),
-        lambda folder: (folder.parent / "made.json").write_text("{"),
+        lambda folder: (folder.parents[1] / "made.json").write_text("{"),
     ],
 )
 def test_a_spoilt_stage_is_built_again(tmp_path, spoil):
