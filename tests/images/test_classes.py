@@ -165,7 +165,7 @@ def test_images_and_labels_that_lack_the_other(flat):
         opened(flat, labels=labels)
     with pytest.warns(lazyds.LazydsWarning, match="Skipped 1"):
         assert opened(flat, labels=labels, on_error="skip").attrs["skipped"] == ["v 2.JPEG"]
-    with pytest.warns(lazyds.LazydsWarning, match="1 missing images: 'v_3'"):
+    with pytest.warns(lazyds.LazydsWarning, match="1 missing image: 'v_3'"):
         opened(flat, labels=labels | {"v 2": "a", "v_3": "c"})
 
 
@@ -184,6 +184,14 @@ def test_images_and_labels_that_lack_the_other(flat):
 def test_bad_label_files(tmp_path, flat, content, message):
     with pytest.raises(lazyds.SourceError, match=message):
         opened(flat, labels=written(tmp_path, "labels.csv", content))
+
+
+def test_images_named_by_number_are_not_taken_for_row_numbers(tmp_path):
+    path = write_tar(tmp_path / "t.tar", pictures(["0.png", "1.png", "2.png"]))
+    for table in ("id,label\n2,0\n0,1\n1,1\n", ",id,label\n0,2.png,0\n1,0.png,1\n2,1.png,1\n"):
+        assert labels_of(opened(path, labels=written(tmp_path, "l.csv", table))) == [1, 1, 0]
+    with pytest.raises(lazyds.SourceError, match=r"Columns \[1, 2\]"):
+        opened(path, labels=written(tmp_path, "l.csv", ",id,label\n0,2,a\n1,0,b\n2,1,b\n"))
 
 
 def test_a_name_that_fits_two_images(folders):

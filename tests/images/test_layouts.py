@@ -125,6 +125,8 @@ def test_shards_that_would_be_classes_are_pointed_out(tmp_path):
     with pytest.warns(lazyds.LazydsWarning, match="labelling=None"):
         assert labels_of(opened(tmp_path)) == [0, 1]
     assert "label" not in opened(tmp_path, labelling=None)
+    numbered = write_tar(tmp_path / "signs" / "t.tar", pictures(["00000/1.png", "00001/1.png"]))
+    assert labels_of(opened(numbered)) == [0, 1]
 
 
 def test_names_tell_tars_of_one_name_apart(tmp_path):
@@ -212,7 +214,7 @@ def test_webdataset_sidecars(tmp_path):
 def test_caption_shards_have_no_label(tmp_path):
     write_tar(tmp_path / "a.tar", {"1.png": picture(), "1.txt": b"one"})
     write_tar(tmp_path / "b.tar", {"1.png": picture(), "2.png": picture(), "2.png.txt": b"two"})
-    with pytest.warns(lazyds.LazydsWarning, match=r"1 images have no \.txt"):
+    with pytest.warns(lazyds.LazydsWarning, match=r"1 image without a \.txt"):
         ds = opened(tmp_path)
     assert "label" not in ds
     assert ds["txt"].values.tolist() == ["one", "", "two"]

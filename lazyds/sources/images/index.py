@@ -20,7 +20,7 @@ from lazyds.model.runs import Rows
 from lazyds.sources.images.inputs import Archives, Folder
 from lazyds.sources.images.listing import IMAGE, Listing
 from lazyds.sources.images.members import Members
-from lazyds.sources.images.report import some
+from lazyds.sources.images.report import counted, some
 from lazyds.sources.images.sidecars import pair_sidecars
 from lazyds.sources.images.tar import shown
 
@@ -182,7 +182,11 @@ def _report_duplicates(listing: Listing, order: Rows) -> None:
 def _no_images(listing: Listing, label: str) -> SourceError:
     count = listing.others + len(listing.kinds)
     examples = listing.examples or [shown(listing.name(0)) for _ in listing.kinds[:1]]
-    found = f"only {count:,} other files, such as {some(examples)}" if count else "and no files"
+    found = (
+        f"only {counted(count, 'other file')}, such as {some(examples)}"
+        if count
+        else "and no files"
+    )
     suffixes = " ".join(listing.wanted.suffixes)
     return SourceError(
         " ".join(

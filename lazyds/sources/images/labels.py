@@ -4,7 +4,7 @@ import csv
 import io
 import os
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -14,7 +14,7 @@ from lazyds.files.urls import PathLike
 from lazyds.progress import printable
 from lazyds.sources.images.classes import comparable, read_json, read_text, whole_number
 from lazyds.sources.images.listing import SUFFIXES
-from lazyds.sources.images.report import Report, some
+from lazyds.sources.images.report import Report, counted, some
 
 Labels: TypeAlias = Mapping[str, str | int] | Sequence[str | int] | PathLike
 _CLASS_HEADINGS = {"label", "labels", "class", "target", "category"}
@@ -124,7 +124,7 @@ def _by_name(
         raise _no_match(unknown, finder, label)
     if unknown:
         report.note(
-            f"{printable(label)} names {len(unknown):,} missing images: {some(unknown)}.",
+            f"{printable(label)} names {counted(len(unknown), 'missing image')}: {some(unknown)}.",
             labels_without_image=len(unknown),
         )
     return [classes[row] for row in finder.first_copies()]
@@ -146,19 +146,41 @@ def _split(lines: Sequence[str], separator: str) -> list[list[str]]:
     return [[cell.strip() for cell in row] for row in rows]
 
 
+def _layout(lines: Sequence[str], finder: _Names, label: str) -> tuple[str, int] | None:
+    """The separator and the column that lay the most image names bare, if any does."""
+    hits: dict[tuple[str, int], set[str]] = defaultdict(set)
+    widths = {}
+    for separator in "\t;,| ":
+        rows = _split(lines[:: 1 + len(lines) // _PROBED_LINES], separator)
+        widths[separator] = max((sum(map(bool, row)) for row in rows), default=0)
+        for row in rows:
+            for column, cell in enumerate(row if len(row) > 1 else ()):
+                if finder.find(cell) is not None:
+                    hits[separator, column].add(cell)
+    # Where images are named by number, so may a column of classes or of row numbers seem to be.
+    scores = {
+        layout: (sum(cell.lower().endswith(SUFFIXES) for cell in cells), len(cells), -layout[1])
+        for layout, cells in hits.items()
+    }
+    best = max(scores, key=scores.__getitem__, default=None)
+    if best and widths[best[0]] > 2 and not scores[best][0]:
+        rivals = [
+            at + 1 for by, at in hits if by == best[0] and 2 * len(hits[by, at]) > len(hits[best])
+        ]
+        if len(rivals) > 1:
+            raise SourceError(
+                f"Columns {sorted(rivals)} of {label} could each be the images' names. Write the "
+                "names with their suffixes, or keep only the names and the classes."
+            )
+    return best
+
+
 def _table(lines: Sequence[str], finder: _Names, label: str) -> list[tuple[str, str]]:
-    """The names and classes in a table. The separator is the one that lays image names bare."""
+    """The names and classes in a table, or nothing if it names no image."""
     try:
-        hits = Counter(
-            (separator, column)
-            for separator in "\t;,| "
-            for row in _split(lines[:: 1 + len(lines) // _PROBED_LINES], separator)
-            for column, cell in enumerate(row if len(row) > 1 else ())
-            if finder.find(cell) is not None
-        )
-        if not hits:
+        if not (layout := _layout(lines, finder, label)):
             return []
-        separator, named = max(hits, key=lambda each: (hits[each], -each[1]))
+        separator, named = layout
         rows = [row for row in _split(lines, separator) if any(row)]
     except csv.Error as error:
         raise SourceError(f"{label} is not a table ({error}). Check its quotes.") from None

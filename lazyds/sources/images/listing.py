@@ -10,7 +10,7 @@ from typing import BinaryIO, NamedTuple
 
 import xxhash
 
-from lazyds.errors import SourceError
+from lazyds.errors import MissingFileError, SourceError
 from lazyds.files.local import LocalFile, Stamp
 from lazyds.progress import printable, progress
 from lazyds.sources.images import tar
@@ -152,7 +152,7 @@ class Listing:
         self.scopes.append(Scope(0, "", ""))
         newest = Stamp(0, 0, 0, 0)
         with progress("Listing", None, unit="files") as advance:
-            for each in inside:
+            for each in (each for each in inside if "__MACOSX" not in each.split("/")):
                 for name, status in self._walk(root, each, ()):
                     stamp = Stamp.of(status)
                     newest = stamp if stamp.ctime_ns > newest.ctime_ns else newest
@@ -168,6 +168,10 @@ class Listing:
             status = os.stat(path)
             entries = sorted(os.listdir(path)) if stat.S_ISDIR(status.st_mode) else None
         except OSError as error:
+            if isinstance(error, FileNotFoundError) and not os.path.islink(path):
+                raise MissingFileError(
+                    f"{printable(path)} does not exist. Check the path."
+                ) from None
             if isinstance(error, PermissionError) or not os.path.islink(path):
                 raise SourceError(
                     f"{printable(path)} cannot be read: {error.strerror}. Make it readable, or "

@@ -45,7 +45,7 @@ class Report:
 
     def sentences(self) -> list[str]:
         return self.messages + [
-            f"Left out {count:,} files, such as {some([first])}: {_LEFT_OUT[reason]}."
+            f"Left out {counted(count, 'file')}, such as {some([first])}: {_LEFT_OUT[reason]}."
             for reason, (count, first) in self.left_out.items()
         ]
 
@@ -55,6 +55,11 @@ class Report:
             warn(f"{printable(label)}: {sentence}")
         counts = {reason: count for reason, (count, _) in self.left_out.items()}
         return {**self.attrs, "left_out": counts} if counts else dict(self.attrs)
+
+
+def counted(count: int, noun: str = "image") -> str:
+    """A number with its noun, for a message."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def some(names: Collection[str]) -> str:

@@ -19,7 +19,7 @@ from lazyds.model.runs import Rows, offsets_of
 from lazyds.sources.images.classes import comparable, whole_number
 from lazyds.sources.images.labels import Labels, classes_from
 from lazyds.sources.images.members import Members, Stage
-from lazyds.sources.images.report import Report, some
+from lazyds.sources.images.report import Report, counted, some
 from lazyds.sources.images.sidecars import texts_of
 from lazyds.sources.images.survey import Decoding, survey
 
@@ -66,10 +66,12 @@ def save_samples(
     class_to_index = None
     if classes.origin or classes.names:
         class_to_index, numbers = _number(classes, class_map, report, label)
+        if class_map is None and not classes.origin:
+            _report_doubtful(classes.names, index, report)
         unlabelled = np.flatnonzero(classes.places < 0)
         if len(unlabelled) and not decoding.skip:
             raise SourceError(
-                f"{len(unlabelled):,} images in {label} get no class from {classes.origin}: "
+                f"{label} has {counted(len(unlabelled))} with no class from {classes.origin}: "
                 f"{some(index.names(order[unlabelled]))}. Label them, or leave them out with "
                 'on_error="skip".'
             )
@@ -88,8 +90,8 @@ def save_samples(
     for kind in set(arrays) & {"txt", "json"}:
         if missing := int((arrays[kind][keep] < 0).sum()):
             report.note(
-                f"{missing:,} images have no .{kind} file, so their {kind!r} is empty. If these "
-                "files are no captions, pass sidecars=False.",
+                f"{kind!r} is empty for {counted(missing)} without a .{kind} file. If those files "
+                "are no captions, pass sidecars=False.",
                 **{f"missing_{kind}": missing},
             )
     if shrunk is not None:
@@ -125,7 +127,6 @@ def _number(
     if class_map is None:
         ordered = sorted(names, key=lambda n: (natural_key(n), n)) if classes.origin else names
         own = {name: number for number, name in enumerate(ordered)}
-        _report_doubtful(ordered, classes, report)
         return own, [own[name] for name in names]
     known = {comparable(name): number for name, number in class_map.items()}
     spelt = names if classes.numbers is None else map(str, classes.numbers)
@@ -149,22 +150,21 @@ def _number(
         )
     if outside:
         report.note(
-            f"Left out {outside.total():,} images whose classes are not in the class map: "
+            f"Left out {counted(outside.total())} of classes outside the class map: "
             f'{some(outside)}. attrs["outside_class_map"] counts them.',
             outside_class_map=dict(outside),
         )
     return class_map, numbers
 
 
-def _report_doubtful(names: list[str], classes: _Classes, report: Report) -> None:
-    if classes.origin:
-        return
+def _report_doubtful(names: list[str], index: Members, report: Report) -> None:
+    tars = (prefix.rstrip("/").rpartition("/")[2] for _, prefix in index.facts["scopes"])
     if "" in names:
         report.note(
             "Some images lie beside the class folders. As in timm they form the class '', whose "
             "number is 0. Move them, or leave them out with class_map=."
         )
-    elif _SHARD_NAME.fullmatch(names[0]):
+    elif _SHARD_NAME.fullmatch(names[0]) and any(tar.startswith(names[0]) for tar in tars):
         report.note(
             f"The classes are {some(names)}, as in timm, but those look like the names of shards. "
             "If they are, pass labelling=None."
@@ -183,5 +183,5 @@ def _report_skipped(
             f"No image in {index.facts['label']} can be used, of {some(names)}. {reasons[rows[0]]}"
         )
     report.note(
-        f'Skipped {len(rows):,} images, which attrs["skipped"] lists: {some(names)}.', skipped=names
+        f'Skipped {counted(len(rows))}, which attrs["skipped"] lists: {some(names)}.', skipped=names
     )

@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, asdict, dataclass, fields
 from typing import Any, Literal
 
 from lazyds.digests import digest_json
+from lazyds.files.checksums import SHA256, hash_file
 from lazyds.files.local import LocalFile
 from lazyds.files.locate import Checksums, Paths, freeze_paths
 from lazyds.files.workspace import Workspace
@@ -16,7 +17,7 @@ from lazyds.model.column import Stretch
 from lazyds.model.source import Identity
 from lazyds.model.table import SAMPLE, Field, Ragged, Table
 from lazyds.sources.describing import describe
-from lazyds.sources.images.classes import ClassMap, fetch_beside, load_class_map, read_bytes
+from lazyds.sources.images.classes import ClassMap, fetch_beside, load_class_map
 from lazyds.sources.images.columns import Encoded, Names, Pixels, Sidecars, Sizes
 from lazyds.sources.images.index import open_index
 from lazyds.sources.images.inputs import Archives, Folder, locate
@@ -91,13 +92,13 @@ class Images:
                 raise ValueError(f"{name} must be a whole number from 1 to {most}, not {value!r}.")
         if self.size and self.max_side:
             raise ValueError("size stores pixels and max_side stores files. Give only one.")
-        for each in fields(self):
-            object.__setattr__(self, each.name, _plain(getattr(self, each.name)))
-        object.__setattr__(self, "path", freeze_paths(self.path))
         if self.suffixes is not None:
             given = [self.suffixes] if isinstance(self.suffixes, str) else self.suffixes
             endings = {each.lower() if "." in each else f".{each.lower()}" for each in given}
             object.__setattr__(self, "suffixes", tuple(sorted(endings)))
+        object.__setattr__(self, "path", freeze_paths(self.path))
+        for each in fields(self):
+            object.__setattr__(self, each.name, _plain(getattr(self, each.name)))
 
     def __repr__(self) -> str:
         return describe(self)
@@ -111,7 +112,7 @@ class Images:
         if isinstance(labels, LocalFile):
             file = labels
             digest = workspace.remember(
-                "digest", "labels", file.stamp, lambda: digest_json(read_bytes(file).hex())
+                "digest", "labels", file.stamp, lambda: hash_file(file, SHA256)
             )
         else:
             digest = digest_json(labels)
