@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from lazyds.files.checksums import hash_file, kind
 from lazyds.files.local import LocalFile, Stamp
@@ -31,6 +32,7 @@ class Ledger:
         made: The folders of the stages made so far.
         versions: What servers said about each URL. Each is asked once, so that a digest and the
             content that follows it are of the same version.
+        downloads: The facts of each download in use, by stage. Another process may replace it.
         checksums: Kept here too, since the cache folder may be read-only.
     """
 
@@ -40,6 +42,7 @@ class Ledger:
     idle: bool = False
     made: set[str] = field(default_factory=set)
     versions: dict[str, str | None] = field(default_factory=dict)
+    downloads: dict[str, dict[str, Any]] = field(default_factory=dict)
     checksums: dict[tuple[str, Stamp, tuple[str, int]], str] = field(default_factory=dict)
 
     def checksum(self, file: LocalFile, like: str) -> str:
@@ -58,11 +61,8 @@ class Ledger:
             self.checksums[key] = known or remembered(*where, compute)
         return self.checksums[key]
 
-    def has_made(self, stage: Stage) -> bool:
-        return stage.folder.location in self.made
-
     def must_redo(self, stage: Stage) -> bool:
-        return self.force and not self.has_made(stage)
+        return self.force and stage.folder.location not in self.made
 
     def load(self, stage: Stage) -> Made | None:
         """A stage's files, if they are sound and need not be made again."""

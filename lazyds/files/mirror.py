@@ -43,14 +43,22 @@ class Mirror:
 
     def facts(self) -> dict[str, Any]:
         """The `size` and `checksum` of an earlier download, if they still hold."""
-        facts = self.stage.facts()
-        if self.file.declared or self.ledger.has_made(self.stage):
-            return facts
-        current = self.version is not None and facts.get("version") == self.version
-        return facts if current and not self.ledger.force else {}
+        in_use, where = self.ledger.downloads, self.stage.folder.location
+        if self.file.declared:
+            return self.stage.facts()
+        if where not in in_use and self.version and not self.ledger.force:
+            facts = self.stage.facts()
+            if facts.get("version") == self.version:
+                in_use[where] = facts
+        return in_use.get(where, {})
 
     def get(self) -> Made:
         """The downloaded file."""
+        made = self._load_or_make()
+        self.ledger.downloads[self.stage.folder.location] = dict(made.facts)
+        return made
+
+    def _load_or_make(self) -> Made:
         file = self.file
         outdated = bool(self.stage.facts()) and not self.facts()
         if not outdated and (made := self.ledger.load(self.stage)):

@@ -9,13 +9,13 @@ from typing import TypeVar
 import platformdirs
 
 from lazyds.digests import digest_json
-from lazyds.errors import LazydsError
+from lazyds.errors import LazydsError, SourceError
 from lazyds.files import stages
 from lazyds.files.chain import Chain
 from lazyds.files.chain import FileDigest as FileDigest
 from lazyds.files.ledger import Ledger, NotAtHand
 from lazyds.files.local import LocalFile
-from lazyds.files.locate import Checksums, File, Paths, expand
+from lazyds.files.locate import Checksums, File, Paths, expand, freeze_paths
 from lazyds.files.urls import PathLike, StorageOptions, is_url, normalize
 
 T = TypeVar("T")
@@ -35,7 +35,8 @@ class Workspace:
 
     Attributes:
         root: The local folder that holds the stages.
-        seen: Each file handed out so far, by path.
+        seen: Each file handed out or identified so far, by path.
+        witnessed: The states given to `witness`.
     """
 
     def __init__(
@@ -50,27 +51,35 @@ class Workspace:
         self.root = Path(next(each for each in choices if not is_url(each)))
         self.seen: dict[str, LocalFile] = {}
         self._ledger = Ledger(self.root, storage_options, force_download)
-        self._witnessed: list[str] = []
+        self.witnessed: dict[str, str] = {}
+        self._found: dict[str, list[File]] = {}
 
     def find(
         self, path: Paths, checksum: Checksums = None, unpacked_checksum: Checksums = None
     ) -> list[File]:
-        """The files, or folders, that a source's arguments name."""
-        return expand(path, checksum, unpacked_checksum, self._ledger.options)
+        """The files, or folders, that a source's arguments name.
+
+        The answer never changes, so that a key made later describes the files that were read.
+        """
+        asked = repr((freeze_paths(path), checksum, unpacked_checksum))
+        if asked not in self._found:
+            self._found[asked] = expand(path, checksum, unpacked_checksum, self._ledger.options)
+        return list(self._found[asked])
 
     def digest(self, file: File) -> FileDigest:
         """A file's identity. A declared checksum is taken as it is; else it is hashed once."""
-        if not file.declared and os.path.isfile(file.location):
-            self.watch(file.location)
+        self._watch_undeclared(file)
         return Chain(file, self._ledger).digest()
 
     def fetch(self, file: File) -> LocalFile:
         """The file on this machine, unpacked, and checked against any declared checksum."""
+        self._watch_undeclared(file)
         return self._hand_out(Chain(file, self._ledger).fetch())
 
     def at_hand(self, file: File) -> LocalFile | None:
         """What `fetch` gives, if that takes no download, unpacking or hashing."""
         try:
+            self._watch_undeclared(file)
             return self._hand_out(Chain(file, replace(self._ledger, idle=True)).fetch())
         except (NotAtHand, LazydsError):
             return None
@@ -79,14 +88,26 @@ class Workspace:
         """A local file as it is, such as a class map or one that another file links to."""
         return self._hand_out(LocalFile.at(path, label))
 
-    def witness(self, state: str) -> None:
-        """Count a digest of some other state, such as a folder's listing, toward `token`."""
-        self._witnessed.append(state)
+    def witness(self, state: str, of: str = "") -> None:
+        """Count a digest of some other state, such as a folder's listing, toward `token`.
+
+        It is an error to give another state later. `of` tells apart several such things.
+        """
+        if self.witnessed.setdefault(of, state) != state:
+            raise SourceError(
+                f"The files of {of or 'the source'} have changed since lazyds listed them, so "
+                "old and new data could mix. Open it again."
+            )
+
+    def paths(self) -> list[str]:
+        """Each local path that was named or handed out."""
+        named = (file.location for files in self._found.values() for file in files)
+        return list(dict.fromkeys([*self.seen, *(each for each in named if not is_url(each))]))
 
     def token(self) -> str:
         """A cheap digest of the state of all that was handed out."""
         stamps = {path: file.stamp for path, file in self.seen.items()}
-        return digest_json([stamps, self._witnessed])
+        return digest_json([stamps, self.witnessed])
 
     def stage(self, kind: str, name: str, key: object, build: Callable[[Path], object]) -> Path:
         """A folder of files, such as an index, that `build` makes once for each JSON `key`."""
@@ -99,6 +120,11 @@ class Workspace:
     def recall(self, kind: str, name: str, key: object) -> object:
         """What `remember` holds for `key`, or `None`."""
         return stages.recall(self.root, kind, name, key)
+
+    def _watch_undeclared(self, file: File) -> None:
+        # Its identity rests on the file as named, even where reads go to its unpacked content.
+        if not file.declared and os.path.isfile(file.location):
+            self.watch(file.location)
 
     def _hand_out(self, file: LocalFile) -> LocalFile:
         self.seen[file.path] = file

@@ -183,6 +183,29 @@ def test_at_hand_does_no_work(archive, server, cache_dir, hashed):
     assert not list(cache_dir.iterdir())
 
 
+def test_a_workspace_keeps_to_the_files_that_it_first_found(archive):
+    workspace, pattern = Workspace(), archive.with_name("*.gz")
+    (file,) = workspace.find(pattern)
+    unpacked = workspace.fetch(file)
+    assert set(workspace.paths()) == {str(archive), unpacked.path}
+    archive.with_name("added.gz").touch()
+    assert workspace.find(pattern) == [file]
+    rewrite(archive, gzip.compress(OTHER))
+    with pytest.raises(SourceError, match="has changed"):
+        workspace.seen[str(archive)].check()
+
+
+def test_a_witnessed_state_may_not_change():
+    workspace = Workspace()
+    workspace.witness("a")
+    token = workspace.token()
+    workspace.witness("a")
+    assert workspace.token() == token != Workspace().token()
+    workspace.witness("b", of="labels")
+    with pytest.raises(SourceError, match="have changed"):
+        workspace.witness("b")
+
+
 def test_a_folder_cannot_be_fetched(tmp_path):
     for action in (fetch, digest):
         with pytest.raises(SourceError, match="is a folder"):

@@ -242,10 +242,12 @@ def test_force_download_redoes_all_once_and_spares_readers(
 
 
 def test_force_download_finds_a_change_that_the_server_hides(server, url):
-    old = fetch(url)
+    workspace = Workspace()
+    (file,) = workspace.find(url)
+    old = workspace.fetch(file)
     rewrite(server.folder / "data.h5", OTHER)
     assert content(fetch(url, force_download=True)) == content(fetch(url)) == OTHER
-    assert content(old) == DATA
+    assert (content(old), workspace.digest(file).checksum) == (DATA, checksum(DATA, "sha256"))
 
 
 def test_a_pruned_download_is_not_needed_again(server, url, cache_dir):
