@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from lazyds.errors import DatasetError
-from lazyds.imaging.decode import CHANNELS, decode_image
+from lazyds.imaging.decode import CHANNELS
 from lazyds.imaging.fields import layout_of
+from lazyds.imaging.pictures import decode_sample
+from lazyds.model.draws import Seeds, uniform
 from lazyds.model.table import Field
 from lazyds.torch import jpeg, kernels
 from lazyds.torch.augment import (
@@ -23,7 +25,6 @@ from lazyds.torch.augment import (
     Resizing,
     checked,
 )
-from lazyds.torch.draws import Seeds, uniform
 from lazyds.torch.kernels import Bytes
 
 Describe: TypeAlias = Callable[[int], str]
@@ -136,12 +137,10 @@ class Pixels:
         header = jpeg.read_header(file) if self.mode == "RGB" else None
         return None if header and header.may_turn and self.exif_orientation else header
 
-    def _by_pillow(self, file: Bytes, name: str) -> Bytes:
+    def _by_pillow(self, file: Bytes, describe: Describe, at: int) -> Bytes:
         """Any image file as (y, x, channel). It is Pillow that decides which ones are damaged."""
-        image = decode_image(
-            file, mode=self.mode, exif_orientation=self.exif_orientation, name=name
-        )
-        return np.atleast_3d(np.array(image))
+        image = decode_sample(file, self.mode, self.exif_orientation, describe, at)
+        return np.atleast_3d(np.asarray(image))
 
     def _decoded(self, files: Bytes | Sequence[Bytes], describe: Describe) -> list[Bytes]:
         batches = []
@@ -150,7 +149,7 @@ class Pixels:
             header = self._header(file)
             image = jpeg.decode_rows(file, header, header.height) if header else None
             if image is None:
-                image = self._by_pillow(file, describe(at))
+                image = self._by_pillow(file, describe, at)
             batches.append(np.empty((1, self.channels, *image.shape[:2]), np.uint8))
             kernels.split(image, batches[-1][0])
         return batches
@@ -174,7 +173,7 @@ class Pixels:
                     rows = jpeg.decode_rows(image, header, box.top + box.height, box.grid)
                     region = None if rows is None else _cut(rows, box, box.grid)
                 if region is None:
-                    image = self._by_pillow(image, describe(at))
+                    image = self._by_pillow(image, describe, at)
             if region is None:
                 region = _cut(image, self._box(crop, image.shape[0], image.shape[1], numbers))
             kernels.split(kernels.resize(region, crop.size), out[at])

@@ -6,8 +6,8 @@ import numpy as np
 from PIL import Image
 
 from lazyds.imaging.fields import encoded_attrs
+from lazyds.model.draws import draw, seed_of, uniform
 from lazyds.model.table import Field
-from lazyds.torch.draws import draw, seed_of, uniform
 from lazyds.torch.pixels import Pixels
 
 DIMS = {

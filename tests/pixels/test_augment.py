@@ -233,6 +233,21 @@ def test_a_tiny_image_still_gives_a_crop():
     assert (run(np.full((1, 3, 1, 1), 77, np.uint8), RandomResizedCrop(8)) == 77).all()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks safely")
+def test_forked_workers_give_the_same_pixels_after_the_parent_used_its_threads():
+    images, steps = noise(4, 3, 150, 200), [RandomResizedCrop(128), Flip(), Normalize(0.5, 0.5)]
+    expected = run(images, *steps)
+    assert expected.abs().max() <= 1
+    loader = torch.utils.data.DataLoader(
+        range(2),
+        num_workers=2,
+        multiprocessing_context="fork",
+        collate_fn=lambda rows: run(images, *steps),
+        timeout=60,
+    )
+    assert [torch.equal(batch, expected) for batch in loader] == [True, True]
+
+
 THREADS = """
 import psutil, torch
 from tests.pixels.making import encode, noise, run

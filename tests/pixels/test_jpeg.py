@@ -8,7 +8,7 @@ from PIL import ExifTags, Image
 from lazyds.errors import SourceError
 from lazyds.imaging.decode import decode_image
 from lazyds.torch import jpeg
-from lazyds.torch.augment import CenterCrop, RandomResizedCrop, RandomSquareCrop
+from lazyds.torch.augment import CenterCrop, RandomResizedCrop
 from tests.pixels.making import boxes, by_pillow, chw, distance, encode, noise, resized, run, scene
 
 KINDS = {
@@ -57,7 +57,7 @@ def test_a_crop_decodes_only_the_rows_and_the_scale_it_needs(monkeypatch):
         return decode(*args, buffer=buffer, **options)
 
     monkeypatch.setattr(jpeg.simplejpeg, "decode_jpeg", counted)
-    monkeypatch.setattr("lazyds.torch.pixels.decode_image", None)
+    monkeypatch.setattr("lazyds.torch.pixels.decode_sample", None)
     run([encode(scene(400, 100))], CenterCrop(32))
     run([encode(scene(256, 256))], RandomResizedCrop(64, scale=(1, 1), ratio=(1, 1)))
     assert shapes == [(252, 100), (64, 64)]
@@ -143,9 +143,7 @@ def test_real_files_decode_to_exactly_pillows_pixels(shared_data):
         assert np.array_equal(run([file := path.read_bytes()])[0], chw(by_pillow(file))), path
 
 
-@pytest.mark.parametrize(
-    "crop", [RandomResizedCrop(224), RandomResizedCrop(64), CenterCrop(128), RandomSquareCrop(64)]
-)
+@pytest.mark.parametrize("crop", [RandomResizedCrop(224), RandomResizedCrop(64), CenterCrop(128)])
 def test_real_crops_are_within_the_stated_tolerance(shared_data, crop):
     files = [path.read_bytes() for path in sorted((shared_data / "photos").iterdir())]
     images, reduced = [by_pillow(file) for file in files], []

@@ -1,0 +1,106 @@
+"""The drawing behind `show`. It goes around pyplot, which would keep every figure alive."""
+
+import io
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from PIL import Image
+
+from lazyds.progress import printable
+
+# Without these, a name with `$` or `_` would be read as TeX.
+_PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+_CELL_INCHES, _CAPTION_INCHES = 1.6, 0.38
+_MOST_BARS, _EXTREMES = 40, 10
+
+
+class Sheet(Figure):
+    """A figure that a notebook displays once, whether or not it is also the cell's result."""
+
+    _displayed_in: int | None = None
+
+    def displayed(self) -> Self:
+        """Display it now, if this is a notebook."""
+        if cell := _running_cell():
+            self._ipython_display_()
+            self._displayed_in = cell
+        return self
+
+    def _ipython_display_(self) -> None:
+        if self._displayed_in is None or self._displayed_in != _running_cell():
+            self.savefig(png := io.BytesIO(), format="png")
+            bundle = {"image/png": png.getvalue(), "text/plain": repr(self)}
+            sys.modules["IPython"].display.display(bundle, raw=True)
+
+
+def _running_cell() -> int | None:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return shell.execution_count if shell and hasattr(shell, "kernel") else None
+
+
+def grid(
+    images: Sequence[Image.Image], captions: Sequence[tuple[str, str]], columns: int | None
+) -> Sheet:
+    """Images in rows, each above its two lines of text."""
+    columns = min(len(images), columns or max(6, math.isqrt(len(images))))
+    lines, pitch = math.ceil(len(images) / columns), _CELL_INCHES + _CAPTION_INCHES
+    sheet = Sheet(figsize=(columns * _CELL_INCHES, lines * pitch))
+    axes = sheet.add_axes((0, 0, 1, 1), xlim=(0, columns * _CELL_INCHES), ylim=(lines * pitch, 0))
+    axes.set_axis_off()
+    for at, (image, (title, detail)) in enumerate(zip(images, captions, strict=True)):
+        middle = (at % columns + 0.5) * _CELL_INCHES
+        bottom = at // columns * pitch + _CELL_INCHES
+        width, height = (0.94 * _CELL_INCHES * side / max(image.size) for side in image.size)
+        extent = middle - width / 2, middle + width / 2, bottom, bottom - height
+        axes.imshow(image, extent=extent, origin="upper")
+        style = {"ha": "center", "va": "baseline", **_PLAIN}
+        axes.text(middle, bottom + 0.15, _fitted(title, 19), size=9, **style)
+        below = bottom + (0.29 if title else 0.15)
+        axes.text(middle, below, _fitted(detail, 25), size=7, color="0.45", **style)
+    return sheet
+
+
+def bars(classes: Sequence[tuple[str, int]]) -> Sheet:
+    """A bar for each class, or for many classes their sizes by rank and the extremes by name."""
+    sizes = np.array([count for _, count in classes])
+    title = f"{sizes.sum():,} samples in {len(sizes):,} class{'es' * (len(sizes) > 1)}"
+    if len(classes) <= _MOST_BARS:
+        sheet = Sheet(figsize=(7, 1 + 0.22 * len(classes)), layout="constrained")
+        _named_bars(sheet.add_subplot(), classes, title)
+        return sheet
+    sheet = Sheet(figsize=(9, 5.5), layout="constrained")
+    above, below = np.ravel(np.array(sheet.subfigures(2)))
+    ranked = sorted(classes, key=lambda each: -each[1])
+    sizes = np.sort(sizes)[::-1]
+    steps = np.flatnonzero(np.diff(sizes, prepend=-1))
+    curve = above.add_subplot(xlim=(0, len(sizes)), ylabel="samples")
+    curve.stairs(sizes[steps], np.append(steps, len(sizes)), fill=True)
+    curve.set_xlabel("classes, from largest to smallest")
+    curve.set_title(f"{title}: {sizes[-1]:,} to {sizes[0]:,} each, median {np.median(sizes):,g}")
+    curve.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    left, right = below.subplots(1, 2, sharex=True)
+    _named_bars(left, ranked[:_EXTREMES], "largest")
+    _named_bars(right, ranked[-_EXTREMES:], "smallest")
+    return sheet
+
+
+def _named_bars(axes: Axes, classes: Sequence[tuple[str, int]], title: str) -> None:
+    names, sizes = zip(*classes, strict=True)
+    places = range(len(classes))
+    axes.bar_label(axes.barh(places, sizes), [f"{size:,}" for size in sizes], padding=3, size=8)
+    axes.set_yticks(places, [_fitted(name, 28) for name in names], size=9, **_PLAIN)
+    axes.set(title=title, xlabel="samples", ylim=(len(classes) - 0.4, -0.6), xmargin=0.15)
+    axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+
+
+def _fitted(text: str, most: int) -> str:
+    """Text without control characters, and without its middle if it is long."""
+    text = printable(text)
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[-((most - 1) // 2) :]}"
