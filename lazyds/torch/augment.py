@@ -62,7 +62,7 @@ class RandomResizedCrop:
             h = max(1, min(height, round(width / narrow)))
             w = max(1, min(width, round(height * wide)))
             top, left = (height - h) // 2, (width - w) // 2
-        # A JPEG decodes at 1/2, 1/4 or 1/8 scale. Edges move by less than a pixel of the result
+        # A JPEG decodes at 1/2, 1/4 or 1/8 scale. Edges move by under two pixels of the result
         # to lie on that grid, whatever the format, so that the format never changes the region.
         grid = next((n for n in (8, 4, 2) if min(h, w) >= n * self.size), 1)
         return Box(top - top % grid, left - left % grid, h - h % grid, w - w % grid, grid)

@@ -1,12 +1,11 @@
 import dataclasses
 import itertools
 import pickle
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from PIL import Image
@@ -248,26 +247,26 @@ def test_forked_workers_give_the_same_pixels_after_the_parent_used_its_threads()
     assert [torch.equal(batch, expected) for batch in loader] == [True, True]
 
 
-THREADS = """
-import psutil, torch
-from tests.pixels.making import encode, noise, run
-from lazyds.torch.augment import *
-torch.set_num_threads(4)
-before = psutil.Process().num_threads()
-steps = RandomResizedCrop(224), PadCrop(224), Flip(), Normalize(0.5, 0.5)
-run([encode(noise(300, 400, 3)), encode(noise(300, 400, 3), "PNG")], *steps)
-run(noise(2, 3, 300, 400), *steps)
-run(noise(2, 224, 400), CenterCrop(224), layout="hw")
-run(noise(2, 300, 400), *steps, layout="hw")
-print(psutil.Process().num_threads() - before, torch.get_num_threads())
-"""
-
-
 @pytest.mark.skipif(
-    not torch.backends.cpu.get_cpu_capability().startswith("AVX"),
-    reason="torch resizes with its thread pool on other processors",
+    sys.platform != "linux" or not torch.backends.cpu.get_cpu_capability().startswith("AVX"),
+    reason="it lists Linux's threads, and on other processors torch resizes with its pool",
 )
 def test_torchs_thread_pool_is_neither_started_nor_resized():
-    command = [sys.executable, "-c", THREADS]
-    root = Path(__file__).parents[2]
-    assert subprocess.check_output(command, cwd=root, text=True).split() == ["0", "4"]
+    def threads_started():
+        # OpenMP gives each thread a team of its own, so a new thread has none yet.
+        before = {thread.id for thread in psutil.Process().threads()}
+        steps = RandomResizedCrop(224), PadCrop(224), Flip(), Normalize(0.5, 0.5)
+        run([encode(noise(300, 400, 3)), encode(noise(300, 400, 3), "PNG")], *steps)
+        run(noise(2, 3, 300, 400), *steps)
+        run(noise(2, 224, 400), CenterCrop(224), layout="hw")
+        run(noise(2, 300, 400), *steps, layout="hw")
+        return {thread.id for thread in psutil.Process().threads()} - before
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            assert not pool.submit(threads_started).result()
+            assert pool.submit(torch.get_num_threads).result() == torch.get_num_threads() == 4
+    finally:
+        torch.set_num_threads(threads)
