@@ -155,6 +155,11 @@ def test_whole_numbers_are_labels_as_they_are(flat):
         opened(flat, labels=[1, 0, 1], class_map=["cat", "dog"])
 
 
+def test_labels_from_savetxt(tmp_path, flat):
+    np.savetxt(tmp_path / "labels.txt", [970, 0, 65])
+    assert labels_of(opened(flat, labels=tmp_path / "labels.txt")) == [970, 0, 65]
+
+
 def test_labels_go_through_the_class_map(flat):
     assert labels_of(opened(flat, labels=["c", "a", "c"], class_map=["a", "b", "c"])) == [2, 0, 2]
 
@@ -178,6 +183,8 @@ def test_images_and_labels_that_lack_the_other(flat):
         ("", "lists 0 classes"),
         ("v_1,a,7\nv 2,b,8\nv_10,c,9\n", "2 columns beside"),
         ("v_1,a\nv_1.JPEG,b\n", "two classes"),
+        ("v_1,65\nv 2,n/a\nv_10,7\n", "mostly numbers.*'n/a'"),
+        ("v_1,1.200\nv 2,3\nv_10,7\n", "mostly numbers.*'1.200'"),
         ("v_1,a\nv 2,\nv_10,c\n", "no class from"),
     ],
 )

@@ -2,7 +2,9 @@ import hashlib
 import os
 import random
 import shutil
+import tarfile
 
+import fsspec
 import numpy as np
 import pytest
 
@@ -255,8 +257,6 @@ def test_bad_sidecars(tmp_path):
 
 
 def test_real_shards(shared_data):
-    import tarfile
-
     ds = opened(shared_data / "tars" / "wds_sample.tgz", size=28, mode="L")
     with tarfile.open(shared_data / "tars" / "wds_sample.tgz") as tar:
         expected = [int(tar.extractfile(name[:-3] + "cls").read()) for name in names_of(ds)]
@@ -264,3 +264,14 @@ def test_real_shards(shared_data):
     assert np.asarray(ds["image"]).shape == (90, 1, 28, 28)
     flat = opened(shared_data / "tars" / "clip_image1.tar")
     assert (flat.sizes["sample"], "label" in flat) == (4, False)
+
+
+def test_remote_shards_and_class_map(tmp_path):
+    remote, base = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
+    remote.pipe({f"{base}/n{n}.tar": tar_bytes({"1.png": picture(n)}) for n in (10, 9)})
+    remote.pipe({f"{base}/map.txt": b"n10\nn9\n", f"{base}/1.png": picture()})
+    ds = lazyds.materialize(lazyds.Images(f"{base}/*.tar", class_map=f"{base}/map.txt"))
+    assert contents_of(ds) == {"n9.tar/1.png": picture(9), "n10.tar/1.png": picture(10)}
+    assert labels_of(ds) == [1, 0]
+    with pytest.raises(lazyds.SourceError, match="this machine only"):
+        opened(f"{base}/*.png")

@@ -7,6 +7,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Any, TypeAlias
 
 from lazyds.errors import SourceError
@@ -18,14 +19,16 @@ from lazyds.sources.images.report import Report, some
 from lazyds.sources.unpickling import unpickle
 
 ClassMap: TypeAlias = Mapping[str, int] | Mapping[int, int] | Sequence[str] | PathLike
-# Spreadsheets write 3 as 3.0.
-_WHOLE = re.compile(r"([+-]?[0-9]{1,18})(\.0*)?")
+# Spreadsheets write 3 as 3.0, and `numpy.savetxt` as 3.000000000000000000e+00.
+NUMBER = re.compile(r"[+-]?\d+(\.\d*)?([eE][+-]\d\d)?")
 
 
 def whole_number(value: object) -> int | None:
     """The integer that a value is or spells, if any."""
-    match = _WHOLE.fullmatch(str(value).strip())
-    return int(match[1]) if match else None
+    if not NUMBER.fullmatch(text := str(value).strip()):
+        return None
+    number = Decimal(text)
+    return int(number) if abs(number) < 2**63 and number == int(number) else None
 
 
 def comparable(name: str) -> str:
@@ -54,8 +57,9 @@ def read_json(file: LocalFile) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
-            if found.setdefault(key, value) != value:
+            if key in found and found[key] != value:
                 raise SourceError(f"{file.label} gives {some([key])} two values. Keep one.")
+            found[key] = value
         return found
 
     try:

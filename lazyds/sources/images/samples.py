@@ -16,7 +16,7 @@ from lazyds.errors import SourceError
 from lazyds.files.local import LocalFile
 from lazyds.files.locate import natural_key
 from lazyds.model.runs import Rows, offsets_of
-from lazyds.sources.images.classes import comparable, whole_number
+from lazyds.sources.images.classes import NUMBER, comparable, whole_number
 from lazyds.sources.images.labels import Labels, classes_from
 from lazyds.sources.images.members import Members, Stage
 from lazyds.sources.images.report import Report, counted, some
@@ -111,7 +111,9 @@ def save_samples(
 
 def _factored(texts: Iterable[str], origin: str) -> _Classes:
     found = {"": -1}
-    places = np.fromiter((found.setdefault(text, len(found) - 1) for text in texts), np.int64)
+    places = np.fromiter(
+        (found.setdefault(text, len(found) - 1) for text in map(comparable, texts)), np.int64
+    )
     names = list(found)[1:]
     numbers = [number for name in names if (number := whole_number(name)) is not None]
     return _Classes(names, places, origin, numbers if len(numbers) == len(names) else None)
@@ -124,7 +126,16 @@ def _number(
     names = classes.names
     if class_map is None and classes.numbers is not None:
         return {str(number): number for number in sorted(classes.numbers)}, [*classes.numbers]
+    counts = np.bincount(classes.places[classes.places >= 0], minlength=len(names)).tolist()
     if class_map is None:
+        # One stray cell among numbers would otherwise make names of them, and number them anew.
+        numeric = sum(n for name, n in zip(names, counts, strict=True) if NUMBER.fullmatch(name))
+        if classes.origin and 2 * numeric >= sum(counts):
+            odd = [name for name in names if whole_number(name) is None]
+            raise SourceError(
+                f"The classes that {label} gets from {classes.origin} are mostly numbers, but not "
+                f"all are whole ones: {some(odd)}. Mend those, or number them all with class_map=."
+            )
         ordered = sorted(names, key=lambda n: (natural_key(n), n)) if classes.origin else names
         own = {name: number for number, name in enumerate(ordered)}
         return own, [own[name] for name in names]
@@ -134,7 +145,6 @@ def _number(
         class_map.get(name, known.get(comparable(name), known.get(other)))
         for name, other in zip(names, spelt, strict=True)
     ]
-    counts = np.bincount(classes.places[classes.places >= 0], minlength=len(names)).tolist()
     outside = Counter(
         {
             name: count
