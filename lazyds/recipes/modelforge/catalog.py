@@ -74,7 +74,7 @@ def _load(file: LocalFile) -> dict[str, Any]:
             # of digits alone or a version named 1.10 does not turn into a number.
             catalog = yaml.load(handle, yaml.BaseLoader)
         except (yaml.YAMLError, RecursionError) as error:
-            raise SourceError(f"{file.label} is not valid YAML: {error}\n{remedy}") from error
+            raise SourceError(f"{file.label} is not valid YAML. Correct it: {error}") from error
     if not isinstance(catalog, dict) or not any(map(_is_version, catalog.values())):
         raise SourceError(f"{file.label} lists no version with an hdf5_data_file. {remedy}")
     return catalog

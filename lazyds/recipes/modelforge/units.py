@@ -53,10 +53,10 @@ class Scaled(Column):
 
 def converted(field: Field, label: str) -> Field:
     """A variable in its target unit, if it has one. `label` is for messages."""
-    units, about = field.attrs.get("units"), field.attrs.get("property_type")
+    units, about = field.attrs.get("units", ""), field.attrs.get("property_type")
     # The old schema has no property types. No two targets measure the same thing, so try each.
     targets = [target for name, target in TARGETS.items() if about in (name, None)]
-    if not targets or units in (None, "", "dimensionless", *targets):
+    if not targets or units in ("", "dimensionless", *targets):
         return field
     if field.column.dtype.kind not in "iufc":
         return field

@@ -249,7 +249,8 @@ def _check_depth(survey: Survey) -> None:
     """Refuse to take the parent of the records for a record, as a forgotten `group` would."""
     if any(key.records > 1 for key in survey.keys.values()):
         return
-    nested, direct = set(), set()
+    nested: set[int] = set()
+    direct: set[int] = set()
     for key in survey.keys.values():
         if key.entries and not key.is_attr:
             (nested if b"/" in key.path else direct).add(key.entries[0])

@@ -16,6 +16,8 @@ from lazyds.sources.records.options import Kind
 IN_DATASET, IN_ATTR = -1, -2
 # In place of a size that is not known, as in a record that lacks the key.
 UNKNOWN = -1
+# The names by which untagged files tell which key holds the elements.
+ATOMIC_NUMBERS = ("atomic_numbers", "species")
 
 # modelforge's `format` attr: schema 2, its grouped variant, and the schema before them.
 TAGS = {

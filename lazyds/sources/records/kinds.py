@@ -9,11 +9,10 @@ import numpy as np
 
 from lazyds.errors import SourceError
 from lazyds.model.runs import Rows
-from lazyds.sources.records.keys import UNKNOWN
+from lazyds.sources.records.keys import ATOMIC_NUMBERS, UNKNOWN
 from lazyds.sources.records.options import Kind
 from lazyds.sources.records.survey import Survey
 
-ATOMIC_NUMBERS = ("atomic_numbers", "species")
 # As many as a scalar, a vector or a tensor has components.
 _COMPONENTS = (1, 3, 6, 9)
 

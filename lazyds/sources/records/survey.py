@@ -6,24 +6,35 @@ A file can have millions of datasets, so this uses h5py's low-level calls, and a
 import itertools
 import math
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5g, h5l, h5o, h5s, h5t
+from h5py import h5a, h5d, h5g, h5s, h5t
 
 from lazyds.errors import SourceError
 from lazyds.files.local import LocalFile
 from lazyds.progress import progress
 from lazyds.sources.hdf5.attrs import name_text, read_attrs
 from lazyds.sources.hdf5.handles import opened, unreadable
-from lazyds.sources.records.keys import IN_ATTR, IN_DATASET, TAGS, UNKNOWN, Form, Key, leaves
+from lazyds.sources.records.keys import (
+    ATOMIC_NUMBERS,
+    IN_ATTR,
+    IN_DATASET,
+    TAGS,
+    UNKNOWN,
+    Form,
+    Key,
+    leaves,
+)
+from lazyds.sources.records.members import Members, attr_names, link_names, small_metadata_cache
 from lazyds.sources.records.options import Options
 
 _COUNT, _GROUPED = b"n_configs", b"grouped_n_configs"
 _BOOKKEEPING = (_COUNT, _GROUPED, b"grouped_names", b"grouped_indices")
+_NUMBERS = tuple(name.encode() for name in ATOMIC_NUMBERS)
 _UNITS = (b"u", b"units", b"unit")
 
 
@@ -54,9 +65,10 @@ class Survey:
 
     def key_names(self, record: int) -> list[str]:
         """All the keys of one record, asked for or not."""
-        with opened(self.files[self.file_of[record]], keep=False) as handle:
-            paths = _paths(handle[self.groups[record]].id)
-            return [name_text(path) for path in paths if path not in _BOOKKEEPING]
+        file, at = self.files[self.file_of[record]], self.groups[record]
+        with opened(file, keep=False) as handle:
+            paths = [path for path, _ in Members(handle, file.label).all(handle[at].id, at + b"/")]
+        return [name_text(path) for path in paths if path not in _BOOKKEEPING]
 
 
 def survey_files(files: Sequence[LocalFile], options: Options) -> Survey:
@@ -67,24 +79,9 @@ def survey_files(files: Sequence[LocalFile], options: Options) -> Survey:
             try:
                 _Walk(survey, number, handle, options).run()
             except KeyError as error:
-                # What h5py raises for a link that leads nowhere, and for a damaged header.
+                # What h5py raises for a damaged header.
                 raise unreadable(file, error) from error
     return survey
-
-
-def _members(group: h5g.GroupID) -> list[bytes]:
-    names: list[bytes] = []
-    group.links.iterate(names.append)
-    return sorted(names)
-
-
-def _paths(group: h5g.GroupID, above: tuple[h5g.GroupID, ...] = ()) -> Iterator[bytes]:
-    """The path of everything but groups in a group, at any depth."""
-    for name in _members(group):
-        if not isinstance(member := h5o.open(group, name), h5g.GroupID):
-            yield name
-        elif member not in (*above, group):
-            yield from (name + b"/" + path for path in _paths(member, (*above, group)))
 
 
 class _Walk:
@@ -93,6 +90,7 @@ class _Walk:
     def __init__(self, survey: Survey, number: int, handle: h5py.File, options: Options) -> None:
         self.survey, self.number, self.handle = survey, number, handle
         self.label = survey.files[number].label
+        self.members = Members(handle, self.label)
         self.parent = options.group
         self.wanted = options.keys and {path.encode() for path in options.keys.values()}
         self.userblock = handle.userblock_size
@@ -101,7 +99,7 @@ class _Walk:
         self.types: dict[bytes, tuple[np.dtype[Any], bool]] = {}
         self.text = np.empty((), h5py.string_dtype())
         self.text_type = h5t.py_create(self.text.dtype)
-        self.count = np.empty((), np.int64)
+        self.count, self.scalar = np.empty((), np.int64), h5s.create(h5s.SCALAR)
 
     def run(self) -> None:
         parent = self.handle.get(self.parent or "/")
@@ -110,12 +108,15 @@ class _Walk:
                 f"{self.label} has no group {self.parent!r}. Its root holds "
                 f"{list(itertools.islice(self.handle, 10))}."
             )
-        self.expect_here(parent.id, self.parent.encode())
-        names, before = _members(parent.id), len(self.survey)
+        self.members.expect_here(parent.id, self.parent.encode())
+        names, before = link_names(parent.id), len(self.survey)
         prefix = f"/{self.parent}/".encode() if self.parent else b"/"
-        with progress(f"Indexing {self.label}", len(names), unit=" records") as advance:
+        with (
+            progress(f"Indexing {self.label}", len(names), unit=" records") as advance,
+            small_metadata_cache(self.handle, names),
+        ):
             for name in names:
-                group = self.open(parent.id, name, prefix)
+                group = self.members.open(parent.id, name, prefix, h5g.open)
                 if isinstance(group, h5g.GroupID):
                     self.group(group, prefix + name, name_text(name))
                 else:
@@ -127,40 +128,13 @@ class _Walk:
                 "that holds them with group=, or read arrays that share an axis with lazyds.HDF5."
             )
 
-    def open(self, group: h5g.GroupID, name: bytes, prefix: bytes) -> Any:
-        """A member of a group, or `None`."""
-        if not group.links.exists(name):
-            return None
-        link = group.links.get_info(name).type
-        if link == h5l.TYPE_EXTERNAL:
-            raise self.elsewhere(prefix + name)
-        try:
-            member = h5o.open(group, name)
-        except KeyError as error:
-            raise SourceError(
-                f"{name_text(prefix + name)} in {self.label} cannot be opened: {error}. It is a "
-                "link that leads nowhere, or the file is damaged. Mend it, or copy it again."
-            ) from error
-        if link != h5l.TYPE_HARD:
-            self.expect_here(member, prefix + name)
-        return member
-
-    def expect_here(self, member: Any, path: bytes) -> None:
-        if member.fileno != self.handle.id.fileno:
-            raise self.elsewhere(path)
-
-    def elsewhere(self, path: bytes) -> SourceError:
-        return SourceError(
-            f"{name_text(path)} in {self.label} takes its values from another file or dataset, "
-            "which Records does not follow. List the files that hold the records as the path."
-        )
-
     def group(self, group: h5g.GroupID, path: bytes, name: str) -> None:
         count = self.declared_count(group)
         # Without a declared count every key has a say in what the axes mean, asked for or not.
         only = self.wanted and count != UNKNOWN and {*self.wanted, b"atomic_numbers"}
-        found = dict(self.named(group, only, path) if only else self.all(group, path + b"/"))
-        for attr in self.attr_names(group):
+        members, at = self.members, path + b"/"
+        found = dict(members.named(group, only, at) if only else members.all(group, at))
+        for attr in attr_names(group):
             if attr in found:
                 self.survey.strays.append(f"{name_text(path)}@{name_text(attr)}")
             elif not only or attr in only:
@@ -174,42 +148,12 @@ class _Walk:
                 self.add_entry(record, *self.describe(key_path, member, path))
 
     def declared_count(self, group: h5g.GroupID) -> int:
-        if not group.links.exists(_COUNT):
-            return UNKNOWN
         try:
-            h5d.open(group, _COUNT).read(_SCALAR, h5s.ALL, self.count, h5t.NATIVE_INT64)
+            h5d.open(group, _COUNT).read(self.scalar, h5s.ALL, self.count, h5t.NATIVE_INT64)
         except (KeyError, OSError, TypeError, ValueError):
-            # It is not one number, so it is a key like any other.
+            # There is none, or it is not one number and so a key like any other.
             return UNKNOWN
         return max(int(self.count), UNKNOWN)
-
-    def attr_names(self, group: h5g.GroupID) -> list[bytes]:
-        names: list[bytes] = []
-        if h5a.get_num_attrs(group):
-            h5a.iterate(group, names.append)
-        return names
-
-    def named(
-        self, group: h5g.GroupID, paths: set[bytes], at: bytes
-    ) -> Iterator[tuple[bytes, h5d.DatasetID]]:
-        for path in paths:
-            member = group
-            for name in path.split(b"/"):
-                inside = isinstance(member, h5g.GroupID)
-                member = self.open(member, name, at + b"/") if inside else None
-            if isinstance(member, h5d.DatasetID):
-                yield path, member
-
-    def all(
-        self, group: h5g.GroupID, at: bytes, above: tuple[h5g.GroupID, ...] = ()
-    ) -> Iterator[tuple[bytes, h5d.DatasetID]]:
-        for name in _members(group):
-            member = self.open(group, name, at)
-            if isinstance(member, h5d.DatasetID):
-                yield name, member
-            elif isinstance(member, h5g.GroupID) and member not in (*above, group):
-                for path, dataset in self.all(member, at + name + b"/", (*above, group)):
-                    yield name + b"/" + path, dataset
 
     def add_record(self, name: str, path: bytes, count: int) -> int:
         survey = self.survey
@@ -242,14 +186,14 @@ class _Walk:
             return key, None, IN_DATASET
         if isinstance(member, h5a.AttrID):
             return key, Form(shape, dtype, None), IN_ATTR
-        if self.wanted and path not in self.wanted and path not in (b"atomic_numbers", b"species"):
+        if self.wanted and path not in self.wanted and path not in _NUMBERS:
             return key, Form(shape, dtype, None), IN_DATASET
         offset = member.get_offset()
         # Behind a user block, HDF5 gives the block's last byte for data that was never written.
         if offset is None or offset < self.userblock:
             offset, storage = IN_DATASET, member.get_create_plist()
             if storage.get_layout() == h5d.VIRTUAL or storage.get_external_count():
-                raise self.elsewhere(at + b"/" + path)
+                raise self.members.elsewhere(at + b"/" + path)
         return key, Form(shape, dtype, self.units(member)), offset if is_plain else IN_DATASET
 
     def first_sight(self, path: bytes, member: Any) -> Key:
@@ -320,6 +264,3 @@ class _Walk:
             f"In {name_text(path)} of {self.label}, {name_text(what)} does not fit "
             "grouped_n_configs, so the systems cannot be told apart. Write the file again."
         )
-
-
-_SCALAR = h5s.create(h5s.SCALAR)
