@@ -6,6 +6,8 @@ from typing import Any
 import h5py
 import numpy as np
 
+from lazyds.sources.hdf5.vlen import true_rows
+
 
 def read_attrs(obj: h5py.HLObject, skip: Container[str] = ()) -> dict[str, Any]:
     """The attrs of a group or a dataset, but for those in `skip`.
@@ -49,6 +51,8 @@ def _plain(value: Any, obj: h5py.HLObject) -> Any:
         return {name: _plain(record[name], obj) for name in value.dtype.names}
     if isinstance(value, np.generic):
         return value.tobytes() if isinstance(value, np.void) else value
+    if isinstance(base := h5py.check_vlen_dtype(value.dtype), np.dtype):
+        value = true_rows(value, base)
     if value.dtype.kind in "OSV":
         return [_plain(each, obj) for each in value] if value.ndim else _plain(value[()], obj)
     # By its string, so that the dtype loses h5py's metadata too.

@@ -93,12 +93,13 @@ class Walk:
         """Find a variable by its own name, in which a dot may stand for a group or a field."""
         if isinstance(node.obj, h5py.Dataset):
             self._add_dataset(node, name, wanted)
-        elif isinstance(node.obj, h5py.Group):
-            for link in node.obj:
-                if f"{wanted}.".startswith(prefix := f"{dotted(link)}.") and wanted:
-                    with self._reach(node, link) as child:
-                        if child is not None:
-                            self._search(child, name, wanted[len(prefix) :])
+            return
+        parts = wanted.split(".")
+        for cut in range(1, len(parts) + 1):
+            link = ".".join(parts[:cut])
+            with self._reach(node, link) as child:
+                if child is not None and link.strip("."):
+                    self._search(child, name, ".".join(parts[cut:]))
 
     def _visit(self, node: _Node, name: str, above: tuple[Any, ...]) -> None:
         self._visited += bool(above)
