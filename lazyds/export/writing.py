@@ -1,0 +1,151 @@
+"""Writing an HDF5 file atomically, in bounded memory."""
+
+import contextlib
+import itertools
+import json
+import math
+import os
+import uuid
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from lazyds.errors import DatasetError, LazydsError
+from lazyds.export.outputs import Output
+from lazyds.files.store import TEMPORARY_SUFFIX
+from lazyds.model.column import SLAB_BYTES, TEXT, Array
+from lazyds.model.computed import Computed
+
+# A chunk is held whole while it is written.
+_MOST_CHUNK_BYTES = 1 << 30
+_READ_AHEAD_BYTES = 256 << 20
+_MOST_THREADS = 16
+
+
+@contextlib.contextmanager
+def replacing(target: Path) -> Iterator[h5py.File]:
+    """A new file that takes the place of `target` if the block ends well."""
+    draft = target.with_name(f"{target.name}.{uuid.uuid4().hex[:12]}{TEMPORARY_SUFFIX}")
+    try:
+        with _explained(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            # Nobody else knows the name, and some file systems have no locks.
+            file = h5py.File(draft, "x", locking=False, rdcc_nbytes=0, track_order=True)
+        try:
+            yield file
+        except BaseException:
+            # After a full disk, closing fails too, and would hide the cause.
+            with contextlib.suppress(OSError, RuntimeError):
+                file.close()
+            raise
+        with _explained(target):
+            file.close()
+            with draft.open("r+b") as written:
+                os.fsync(written.fileno())
+            draft.replace(target)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+@contextlib.contextmanager
+def _explained(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        raise LazydsError(
+            f"Cannot write {target}: {error}. Free some space, or name a folder that you may write."
+        ) from error
+    except (ValueError, TypeError) as error:
+        raise DatasetError(
+            f"HDF5 cannot store the dataset in {target}: {error}. Choose or rename variables with "
+            "keys=."
+        ) from error
+
+
+def write_dataset(
+    file: h5py.File,
+    name: str,
+    output: Output,
+    compression: str | None,
+    target: Path,
+    advance: Callable[[int], object],
+) -> None:
+    """Write one dataset, and call `advance` with the bytes of its column as they are done."""
+    shape, options, unit = output.shape, {}, 1
+    if output.chunk_rows and shape and all(shape):
+        row_bytes = math.prod(shape[1:]) * output.dtype.itemsize
+        unit = min(output.chunk_rows, shape[0], max(1, _MOST_CHUNK_BYTES // row_bytes))
+        options = {"chunks": (unit, *shape[1:]), "compression": compression}
+    dtype = h5py.string_dtype() if output.dtype == TEXT else output.dtype
+    with _explained(target):
+        # Tracking the order lifts HDF5's limit of 64 KiB on an attr.
+        dataset = file.create_dataset(name, shape, dtype, track_order=True, **options)
+        write_attrs(dataset, output.attrs)
+    with contextlib.closing(_bands(output, unit)) as bands:
+        for where, values in bands:
+            with _explained(target):
+                dataset[where] = values.astype(object) if values.dtype == TEXT else values
+            advance(values.size * output.column.dtype.itemsize)
+
+
+def write_attrs(obj: h5py.HLObject, attrs: Mapping[str, Any]) -> None:
+    """Store attrs, as JSON text where HDF5 has no type for them."""
+    for name, value in attrs.items():
+        try:
+            obj.attrs[str(name)] = value
+        except (TypeError, ValueError):
+            obj.attrs[str(name)] = json.dumps(value, default=str, skipkeys=True)
+
+
+def _bands(output: Output, unit: int) -> Generator[tuple[Any, Array], None, None]:
+    """Where and what to write, in whole chunks: HDF5 would encode a part-written one twice."""
+    if not output.shape:
+        yield (), output.column.load()
+        return
+    length = output.shape[0] if all(output.shape) else 0
+    held: list[Array] = []
+    start = stop = 0
+    with contextlib.closing(_pieces(output, length)) as pieces:
+        for piece in pieces:
+            held.append(piece)
+            stop += len(piece)
+            end = stop if stop == length else stop - stop % unit
+            if end > start:
+                rows = held[0] if len(held) == 1 else np.concatenate(held)
+                yield slice(start, end), rows[: end - start]
+                held, start = [rows[end - start :].copy()] if end < stop else [], end
+
+
+def _pieces(output: Output, length: int) -> Generator[Array, None, None]:
+    """The rows in order, read ahead on threads, since a source may have to decode them."""
+    column = output.column.for_storage()
+    row_bytes = max(1, column.row_bytes)
+    step = column.block_rows or max(1, SLAB_BYTES // row_bytes)
+    edges = [*range(0, length, step), length]
+    if isinstance(column, Computed) and length:
+        step = max(column.array.chunks[0])
+        edges = [0, *itertools.accumulate(column.array.chunks[0])]
+    threads = min(_MOST_THREADS, os.cpu_count() or 1)
+    ahead = max(1, min(4 * threads, _READ_AHEAD_BYTES // (step * row_bytes)))
+
+    def read(start: int, stop: int) -> Array:
+        rows = output.convert(column.read(start, stop))
+        return np.ascontiguousarray(rows, output.dtype)
+
+    running: deque[Future[Array]] = deque()
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for start, stop in itertools.pairwise(edges):
+            running.append(pool.submit(read, start, stop))
+            if len(running) > ahead:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
