@@ -1,5 +1,6 @@
 """Records through a cache, and into batches."""
 
+import multiprocessing
 from pathlib import Path
 
 import numpy as np
@@ -54,3 +55,21 @@ def test_atomic_numbers_line_up_with_atoms_in_a_batch(tmp_path, route):
     assert batch["atomic_numbers_index"].tolist() == batch["positions_index"].tolist()
     expected = [conformers(records, "positions")[row] for row in (10, 0, 9)]
     np.testing.assert_array_equal(batch["positions"], np.concatenate(expected))
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+def test_forked_workers_read_a_source_that_the_parent_has_read(tmp_path):
+    data = pytest.importorskip("torch.utils.data")
+    from lazyds.torch import MapDataset, collate
+
+    records = molecules()
+    items = MapDataset(lazyds.open(lazyds.Records(write(tmp_path / "a.h5", records))))
+    assert items[0]["smiles"] == "é4"
+    loader = data.DataLoader(
+        items, 2, num_workers=2, collate_fn=collate, multiprocessing_context="fork", timeout=60
+    )
+    batches = list(loader)
+    positions = np.concatenate([batch["positions"] for batch in batches])
+    np.testing.assert_array_equal(positions, np.concatenate(conformers(records, "positions")))
+    smiles = [each for batch in batches for each in batch["smiles"]]
+    assert smiles == ["é4"] * 2 + ["é5"] * 6 + ["é3"] * 3

@@ -121,11 +121,13 @@ def test_molecules_without_a_conformer_axis(tmp_path):
             "xyz": rng.random((atoms, 3)),
             "e": 1.5,
         }
+        | {"dipole": rng.random(3), "rotation": rng.random(3)}
         for atoms in (2, 3, 7)
     }
     ds = load(write(tmp_path / "a.h5", records))
     assert ds.xyz.dims[0] == ds.atomic_numbers.dims[0] == "atom"
-    assert_samples(ds, "xyz", [keys["xyz"] for keys in records.values()])
+    for key in ("xyz", "dipole"):
+        assert_samples(ds, key, [keys[key] for keys in records.values()])
 
 
 def test_groups_by_size_with_elements_for_each_conformer(tmp_path):

@@ -112,7 +112,11 @@ class Axes:
             ]
             if geometries:
                 return _merged(geometries)
-            arrays = {p: s for p, s in arrays.items() if not agree(s[:, 0], self.atoms)}
+            by_atom = [path for path, sizes in arrays.items() if agree(sizes[:, 0], self.atoms)]
+            if any(arrays[path][:, 1:].max(axis=0).tolist() == [3] for path in by_atom):
+                # The only geometry is (A, 3), so each record is one conformer.
+                return None
+            arrays = {path: sizes for path, sizes in arrays.items() if path not in by_atom}
         return self._shared_axis({path: sizes[:, 0] for path, sizes in arrays.items()})
 
     def _shared_axis(self, firsts: dict[str, Rows]) -> Rows | None:
