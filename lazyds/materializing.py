@@ -138,21 +138,18 @@ class Request:
         recipe = derived.recipe
         entry = entry_for(self.root, recipe)
         before = entry.pointer()
-        found, reason = (None, "it was forced") if self.force else look_up(self.root, recipe)
-        if found and derived.distrust:
-            stored = {name: found.column(name) for name in found.layouts}
-            if not Work(dict(table.columns())).agrees(stored):
-                found, reason = None, "a sample that was computed again differs from the cache"
-                warn(
-                    f"Building {recipe.name} again: {reason}. Code that it calls has changed, or "
-                    "is not deterministic. In that case pass version=, which skips this check."
-                )
+        found, reason = (None, "it was forced") if self.force else self._trusted(table, derived)
         if found:
             return _reused(found, reason)
         check_storable(table)
         with working_in(entry.store, f"building {recipe.name}"):
-            if entry.pointer() != before and (found := entry.current()):
-                return _reused(found, "another process has just built it")
+            if not self.force:
+                entry.recover()
+            if (latest := entry.pointer()) != before:
+                # Another process built it while this one waited, which does for `force` too.
+                found, reason = self._trusted(table, derived)
+                if found:
+                    return _reused(found, "another process has just built it")
             logger.info("Building %s: %s", printable(recipe.name), printable(reason))
             plan = Plan(
                 table,
@@ -163,7 +160,21 @@ class Request:
                 resume=not self.force,
                 distrust=derived.distrust,
             )
-            return build(entry, plan)
+            return build(entry, plan, latest)
+
+    def _trusted(self, table: Table, derived: Derivation) -> tuple[Stored | None, str]:
+        """`look_up`, and a check that code which the key may not cover still gives the same."""
+        found, reason = look_up(self.root, derived.recipe)
+        if found and derived.distrust:
+            stored = {name: found.column(name) for name in found.layouts}
+            if not Work(dict(table.columns())).agrees(stored):
+                found, reason = None, "a sample that was computed again differs from the cache"
+                warn(
+                    f"Building {derived.recipe.name} again: {reason}. Code that it calls has "
+                    "changed, or is not deterministic. If the latter, pass version=, which skips "
+                    "this check."
+                )
+        return found, reason
 
 
 def _reused(stored: Stored, reason: str) -> Stored:

@@ -59,7 +59,7 @@ class SourceRoot(Root):
         }
 
     def paths(self) -> list[str]:
-        return list(self.workspace.seen)
+        return self.workspace.paths()
 
 
 def open(
@@ -88,7 +88,7 @@ def open(
             return open_stored(found, workspace, shard_cache, chunks)
         ds = _dataset(read_source(found, workspace), chunks)
     # So that `to_hdf5` can refuse to overwrite them, even after the dataset is loaded.
-    ds.encoding["source_files"] = list(workspace.seen)
+    ds.encoding["source_files"] = workspace.paths()
     return ds
 
 
@@ -130,7 +130,11 @@ def read_source(source: Source, workspace: Workspace) -> Table:
     found = source.read(workspace)
     table = from_dataset(found) if isinstance(found, xr.Dataset) else found
     # A source that reads around the workspace has left no stamps to tell its states apart.
-    state = workspace.token() if workspace.seen else source_recipe(source, workspace).key
+    state = (
+        workspace.token()
+        if workspace.seen or workspace.witnessed
+        else source_recipe(source, workspace).key
+    )
     token = digest_json([repr(source), state])
     return table.rooted(SourceRoot(token, source, workspace, schema_of(table)))
 

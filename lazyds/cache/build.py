@@ -1,7 +1,6 @@
 """Building a cache: write a private folder, make it durable, then publish it in one step."""
 
 import contextlib
-import errno
 import logging
 import math
 import threading
@@ -11,14 +10,14 @@ from dataclasses import dataclass, replace
 import numcodecs
 import numpy as np
 
-from lazyds.cache.entry import Entry, Recipe, new_build_id
+from lazyds.cache.entry import POINTER, Entry, Recipe, new_build_id
 from lazyds.cache.layout import Compression, Layout
-from lazyds.cache.metadata import METADATA, describe, write_metadata
+from lazyds.cache.metadata import describe, write_metadata
 from lazyds.cache.shards import Receipt
 from lazyds.cache.stored import Stored
 from lazyds.cache.tasks import Work, audit, run
 from lazyds.errors import CacheError, DatasetError, LazydsError
-from lazyds.files.stages import unwritable
+from lazyds.files.stages import NO_ROOM, unwritable
 from lazyds.files.store import TEMPORARY_SUFFIX, LocalStore, Store
 from lazyds.model.table import Table
 from lazyds.progress import format_bytes, progress
@@ -26,7 +25,6 @@ from lazyds.progress import format_bytes, progress
 logger = logging.getLogger("lazyds")
 
 _STAGING = f"blocks{TEMPORARY_SUFFIX}"
-_CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 Shard = tuple[str, int]
 
 
@@ -49,29 +47,31 @@ class Plan:
     distrust: bool
 
 
-def build(entry: Entry, plan: Plan) -> Stored:
-    """Build and publish. The caller holds the entry's lease, though nothing here counts on it."""
-    before, build_id = entry.pointer(), new_build_id()
-    store = entry.store.child(build_id)
+def build(entry: Entry, plan: Plan, before: str | None) -> Stored:
+    """Build, and publish in place of the build `before`.
+
+    The caller holds the entry's lease, though nothing here counts on that.
+    """
+    build_id = new_build_id()
+    # A pointer that makes no sense must be replaced too.
+    replacing = before is not None or (POINTER in entry.store.names() and not entry.pointer())
     try:
-        _fill(entry, store, plan)
-        if entry.pointer() == before and entry.publish(build_id):
-            for dead in _unfinished(entry):
-                with contextlib.suppress(OSError):
-                    entry.store.remove(dead)
-            return Stored(store)
-    except (OSError, LazydsError) as error:
+        _fill(entry, entry.store.child(build_id), plan)
         if entry.pointer() == before:
-            if isinstance(error, OSError) and error.errno in _CANNOT_WRITE:
+            entry.publish(build_id, replace=replacing)
+    except (OSError, LazydsError) as error:
+        # Had another process got there first, it might have taken this build's shards.
+        if entry.pointer() == before:
+            if isinstance(error, OSError) and error.errno in NO_ROOM:
                 raise unwritable(entry.store.location, error) from error
             raise
-    # Another process got there first, and may have taken this build's shards for its own.
-    with contextlib.suppress(OSError):
-        entry.store.remove(build_id)
-    winner = entry.current()
-    if winner is None:
+    for debris in _unfinished(entry) if entry.pointer() == build_id else [build_id]:
+        with contextlib.suppress(OSError):
+            entry.store.remove(debris)
+    published = entry.current()
+    if published is None:
         raise CacheError(f"{entry.store.location} was pruned while it was being built. Try again.")
-    return winner
+    return published
 
 
 def _fill(entry: Entry, store: Store, plan: Plan) -> None:
@@ -123,7 +123,7 @@ def _with_known_lengths(store: Store, table: Table) -> Table:
 
 
 def _unfinished(entry: Entry) -> list[str]:
-    return [each for each in entry.builds() if METADATA not in entry.store.child(each).names()]
+    return [each for each in entry.builds() if not entry.is_finished(each)]
 
 
 def _adopt(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from lazyds.cache.metadata import FORMAT
+from lazyds.cache.metadata import FORMAT, METADATA
 from lazyds.cache.stored import NewerFormatError, Stored
 from lazyds.digests import digest_json
 from lazyds.errors import CacheError
@@ -68,15 +68,23 @@ class Entry:
         """Every build, finished or not, oldest first."""
         return [name for name in self.store.names() if BUILD_ID.fullmatch(name)]
 
-    def publish(self, build: str) -> bool:
-        """Point at a build, unless another process has just published the first."""
+    def is_finished(self, build: str) -> bool:
+        return METADATA in self.store.child(build).names()
+
+    def publish(self, build: str, *, replace: bool) -> None:
+        """Point at a build. Without `replace`, the first of several processes to do so wins."""
         content = json.dumps({"build": build}).encode()
-        if POINTER in self.store.names():
+        if replace:
             write(self.store, POINTER, content)
-        elif not self.store.create(POINTER, content):
-            return False
+        else:
+            self.store.create(POINTER, content)
         self.store.sync()
-        return True
+
+    def recover(self) -> None:
+        """Publish a build whose process was killed between finishing it and publishing it."""
+        if POINTER not in self.store.names():
+            for build in list(filter(self.is_finished, self.builds()))[-1:]:
+                self.publish(build, replace=False)
 
 
 def new_build_id() -> str:

@@ -26,7 +26,7 @@ class RemoteStore:
     """Each request is retried. It keeps no connection, so that it survives a fork."""
 
     def __init__(self, url: str, options: StorageOptions = None) -> None:
-        base, mark, query = url.partition("?")
+        base, mark, query = url.partition("?") if url.startswith("http") else (url, "", "")
         # A query, such as a token for a whole container, belongs at the end of every file's URL.
         self._base, self._query = base.rstrip("/"), mark + query
         self._options = options_for(url, options)

@@ -24,7 +24,7 @@ from lazyds.errors import CacheError, LazydsError
 from lazyds.files.checksums import SHA256, hash_file
 from lazyds.files.lease import lease
 from lazyds.files.local import LocalFile
-from lazyds.files.store import TEMPORARY_SUFFIX, LocalStore, write
+from lazyds.files.store import TEMPORARY_SUFFIX, LocalStore, Store, write
 from lazyds.files.urls import slug
 from lazyds.progress import printable
 
@@ -36,7 +36,7 @@ _VALUE = "value.json"
 _RECORD = "made.json"
 # A draft holds the builder's folder, and an empty file that shows it was never cleared.
 _FILES, _INTACT = "files", "intact"
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 T = TypeVar("T")
 
 
@@ -52,7 +52,7 @@ def file_name(name: str) -> str:
 
 
 @contextlib.contextmanager
-def working_in(folder: LocalStore, work: str) -> Iterator[None]:
+def working_in(folder: Store, work: str) -> Iterator[None]:
     """Make a stage's folder and hold its lease. A folder that cannot be written is explained."""
     with contextlib.ExitStack() as stack:
         try:
@@ -243,7 +243,7 @@ class Stage:
         """Whether an error is the cache folder's fault, and not the fault of what was read."""
         # NumPy reports a full disk without an errno.
         return not isinstance(error, LazydsError) and (
-            error.errno in _NO_ROOM
+            error.errno in NO_ROOM
             or str(error.filename).startswith(self.folder.location)
             or self.folder.free_bytes() < 1 << 20
         )

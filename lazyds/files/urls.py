@@ -4,10 +4,14 @@ import os
 import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias
-from urllib.parse import urlsplit
 
 PathLike: TypeAlias = str | os.PathLike[str]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
+
+# People leave a slash in a password unescaped. What follows a colon is a port if it is all digits.
+_USER = re.compile(r"://(?:[^/?]*|[^/?@:\[]*:(?!\d+/)[^@]*)@")
+# In an object store's key, `?` is a character like any other.
+_QUERY = re.compile(r"(?i)(https?://[^?#]*)[?#].*")
 
 
 def is_url(location: str) -> bool:
@@ -25,9 +29,7 @@ def redact(location: str) -> str:
     """A location fit for messages and attrs: no user, password or signed query."""
     if not is_url(location):
         return location
-    scheme, rest = location.split("://", 1)
-    parts = urlsplit("//" + rest)
-    return f"{scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+    return _QUERY.sub(r"\1", _USER.sub("://", location))
 
 
 def options_for(url: str, options: StorageOptions) -> dict[str, Any]:
