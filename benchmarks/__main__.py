@@ -17,7 +17,7 @@ from benchmarks.peers import PEERS
 from benchmarks.workloads import workloads
 
 # What a package imports only on first use, and so inside a timing unless it is named here.
-MODULES = {"lazyds": ["lazyds.torch", "lazyds.torch.augment"], "timm": ["timm.data"]}
+MODULES = {"timm": ["timm.data"]}
 
 
 def main() -> int:
@@ -59,22 +59,22 @@ def main() -> int:
             found, disk[name] = compare(table[name], contenders, settings)
             report.print_results(table[name], found, disk[name])
             results += found
+            targets = report.targets(results, table["raw"], disk.get("raw", []))
+            if args.json:  # After each workload, so that an interrupted run keeps what it has.
+                saved = {
+                    "machine": machine,
+                    "versions": versions,
+                    "workloads": {each: table[each].title for each in disk},
+                    "disk": disk.get("raw", []),
+                    "results": [asdict(each) for each in results],
+                    "targets": [asdict(each) for each in targets],
+                }
+                args.json.write_text(json.dumps(saved, indent=1))
 
     print("\n* Extrapolated from part of an epoch. Figures are medians ± half their range.")
-    notes = [[each.name, each.note] for each in contenders if each.note]
-    harness.print_table("Where the work differs", ["contender", "note"], notes)
-    targets = report.targets(results, table["raw"], disk.get("raw", []))
+    if notes := [[each.name, each.note] for each in contenders if each.note]:
+        harness.print_table("Where the work differs", ["contender", "note"], notes)
     harness.print_targets(targets)
-    if args.json:
-        saved = {
-            "machine": machine,
-            "versions": versions,
-            "workloads": {name: table[name].title for name in args.workloads},
-            "disk": disk.get("raw", []),
-            "results": [asdict(each) for each in results],
-            "targets": [asdict(each) for each in targets],
-        }
-        args.json.write_text(json.dumps(saved, indent=1))
     return int(any(each.error for each in results))
 
 

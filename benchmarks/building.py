@@ -20,7 +20,7 @@ import zarr
 
 import lazyds
 from benchmarks import harness
-from benchmarks.harness import Figure, Target, number
+from benchmarks.harness import Target, number
 from benchmarks.synthetic import ROW_BYTES, rows_in, values, write_hdf5
 from benchmarks.workloads import Array, WrongDataError
 
@@ -138,7 +138,7 @@ def cluster(workers: int) -> Iterator[Any]:
 
     loopback = "127.0.0.1:0"
     with (
-        LocalCluster(
+        LocalCluster(  # type: ignore[no-untyped-call]
             n_workers=workers,
             threads_per_worker=1,
             host="127.0.0.1",
@@ -147,7 +147,7 @@ def cluster(workers: int) -> Iterator[Any]:
             scheduler_kwargs={"dashboard": False, "dashboard_address": loopback},
             silence_logs=logging.ERROR,
         ) as local,
-        Client(local, set_as_default=False) as client,
+        Client(local, set_as_default=False) as client,  # type: ignore[no-untyped-call]
     ):
         yield client
 
@@ -189,7 +189,7 @@ def on_cluster(root: Path, size: float, rounds: int) -> list[Target]:
         peaks = {n: derived(clients[2], path, 1, shard_bytes)[1] for n, path in sources.items()}
     shutil.rmtree(root / "digests", ignore_errors=True)
     harness.print_table("A CPU-bound derived build", ["workers", "seconds"], times.items())
-    rows = [[number(n / 1e6), Figure([peak / 1e6])] for n, peak in peaks.items()]
+    rows = [[number(n / 1e6), number(peak / 1e6)] for n, peak in peaks.items()]
     harness.print_table("Memory of the largest of two workers", ["data, MB", "peak MB"], rows)
     growth = peaks[10 * size] / peaks[size]
     return [

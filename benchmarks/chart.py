@@ -34,7 +34,7 @@ def draw_panel(axes: Any, title: str, rates: dict[str, Figure]) -> None:
         text = f"{float(f'{rate.median:.3g}'):,.0f}"
         axes.annotate(text, (high, row), (4, 0), textcoords="offset points", va="center")
     axes.set_yticks(range(len(names)), [LABELS.get(name, name) for name in names])
-    axes.set(xticks=[], xlim=(0, 1.25 * max(max(each.values) for each in rates.values())))
+    axes.set(xticks=[], xlim=(0, 1.32 * max(max(each.values) for each in rates.values())))
     axes.set_title(title[0].upper() + title[1:], loc="left", fontweight="bold")
     axes.spines[["top", "right", "bottom"]].set_visible(False)
     axes.tick_params(length=0)

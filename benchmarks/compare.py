@@ -4,6 +4,8 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import pairwise
+from statistics import median
 
 from benchmarks.contenders import Contender, Format
 from benchmarks.harness import evict, read_through
@@ -83,12 +85,15 @@ def compare(
                     with _recording(result):
                         result.later.append(trial.read(Reader.later, box))
                         trial.settle()
-    fresh_epochs(settings.rounds - 1, cold=False)
+    _correct_probes([result for _, result in entries])
+    # Only the raw rows have targets for the first epoch, so only they are worth its repeats.
+    rounds = settings.rounds if workload.name == "raw" else 1
+    fresh_epochs(rounds - 1, cold=False)
 
     disk = []
     if settings.cold and evict(workload.npy):
         spent = [0.0] * len(entries)
-        for _ in range(settings.rounds):
+        for _ in range(rounds):
             evict(workload.npy)
             start = time.perf_counter()
             disk.append(read_through(workload.npy) / (time.perf_counter() - start))
@@ -130,6 +135,14 @@ def _best_workers(contender: Contender, workload: Workload, settings: Settings) 
             return trial.read(Reader.later, settings.box / 2, True).rate
 
     return max(contender.workers, key=probe) if len(contender.workers) > 1 else contender.workers[0]
+
+
+def _correct_probes(results: Sequence[Result]) -> None:
+    """A short probe can err, and no contender should be judged by the slower of its two rows."""
+    for probed, alone in pairwise(results):
+        if not (alone.best or probed.error or alone.error):
+            with_workers, without = (median(p.rate for p in each.later) for each in (probed, alone))
+            probed.best, alone.best = with_workers >= without, with_workers < without
 
 
 @contextmanager

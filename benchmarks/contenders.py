@@ -16,7 +16,8 @@ from benchmarks.harness import cores
 from benchmarks.workloads import BATCH, CROP, Array, Batch, Kind, Workload
 from lazyds.model.arrays import Saved
 from lazyds.model.dataset import to_dataset
-from lazyds.model.table import Field, Ragged, Table
+from lazyds.model.table import Field, Ragged, Table, make_origin
+from lazyds.torch import Flip, MapDataset, RandomResizedCrop, StreamDataset, collate
 
 # Gives the batches of the epoch with this number.
 Epochs: TypeAlias = Callable[[int], Iterable[Batch]]
@@ -100,7 +101,9 @@ def write_cache(workload: Workload, folder: Path) -> None:
             "value": Field(("atom", "xyz"), columns["value"]),
             "label": Field(("sample",), columns["label"]),
         }
-        source = to_dataset(Table(fields, {"atom": Ragged(columns["start"], columns["count"], 0)}))
+        origin = make_origin("molecules", len(columns["value"]))
+        atoms = Ragged(columns["start"], columns["count"], origin)
+        source = to_dataset(Table(fields, {"atom": atoms}))
     build = lazyds.materialize(source, cache_dir=folder).encoding["source"]
     (folder / "build.txt").write_text(os.path.relpath(build, folder))
 
@@ -112,8 +115,6 @@ def _build(folder: Path) -> Path:
 def _options(workload: Workload) -> dict[str, Any]:
     if workload.kind != "jpeg":
         return {"keys": ["value", "label"]}
-    from lazyds.torch.augment import Flip, RandomResizedCrop
-
     return {"keys": ["image", "label"], "augment": [RandomResizedCrop(CROP), Flip()]}
 
 
@@ -124,8 +125,6 @@ def _renamed(workload: Workload, epochs: Epochs) -> Epochs:
 
 
 def open_stream(workload: Workload, folder: Path, workers: int) -> Epochs:
-    from lazyds.torch import StreamDataset
-
     stream = StreamDataset(lazyds.open(_build(folder)), BATCH, **_options(workload))
 
     def epochs(epoch: int) -> Iterable[Batch]:
@@ -136,8 +135,6 @@ def open_stream(workload: Workload, folder: Path, workers: int) -> Epochs:
 
 
 def open_map(workload: Workload, folder: Path, workers: int, in_memory: bool = False) -> Epochs:
-    from lazyds.torch import MapDataset, collate
-
     dataset = MapDataset(lazyds.open(_build(folder)), in_memory=in_memory, **_options(workload))
     loader = shuffled(dataset, workers, collate if workload.kind == "ragged" else None)
     return _renamed(workload, loader)

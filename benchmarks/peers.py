@@ -148,11 +148,13 @@ def open_shards(workload: Workload, folder: Path, workers: int) -> Epochs:
 
 
 def open_timm(workload: Workload, tar: Path, workers: int) -> Epochs:
-    from timm.data import ImageDataset, create_transform
+    from timm.data.dataset import ImageDataset
+    from timm.data.transforms_factory import create_transform
 
     # This is the uint8 pipeline of timm's own loader, which normalizes later on the GPU.
-    transform = create_transform(CROP, is_training=True, color_jitter=None, use_prefetcher=True)
-    return _batches_of(shuffled(ImageDataset(str(tar), transform=transform), workers))
+    transform = create_transform(CROP, is_training=True, color_jitter=None, use_prefetcher=True)  # type: ignore[arg-type]
+    dataset = ImageDataset(str(tar), transform=transform)  # type: ignore[no-untyped-call]
+    return _batches_of(shuffled(dataset, workers))
 
 
 def write_beton(workload: Workload, folder: Path) -> None:

@@ -9,6 +9,7 @@ from functools import partial
 from http.client import HTTPConnection
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -16,7 +17,7 @@ import numpy as np
 
 import lazyds
 from benchmarks import harness
-from benchmarks.harness import Figure, Target, number
+from benchmarks.harness import Target, number
 from benchmarks.synthetic import Generated, consume, require_each_once, rows_in
 from benchmarks.workloads import BATCH, Array
 from lazyds.torch import StreamDataset
@@ -148,7 +149,7 @@ def measure(url: str, counts: Any, build: Path, budget: int, rounds: int) -> lis
         f"Classes in a batch of {MIXING_BATCH}, from {CLASSES} sorted classes",
         ["order", "first batch", "first ten", "mean", "least"],
         [
-            [name, each[0], Figure([np.mean(each[:10])]), Figure([np.mean(each)]), min(each)]
+            [name, each[0], number(fmean(each[:10])), number(fmean(each)), min(each)]
             for name, each in {'shuffle="block"': ours, "uniform": uniform}.items()
         ],
     )

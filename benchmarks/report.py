@@ -26,7 +26,7 @@ def print_results(workload: Workload, results: Sequence[Result], disk: Sequence[
 
     sound = [each for each in results if not each.error]
     stream = next((rates(each.later).median for each in sound if each.contender == STREAM), None)
-    header = ["contender", "workers", "later epochs", "stream is", "first epoch", "first, cold"]
+    header = ["contender", "workers", "later epochs", "stream / this", "first epoch", "first, cold"]
     header += ["build (s)", "first batch (s)", "cold (s)"]
     rows = [
         [

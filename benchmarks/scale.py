@@ -9,14 +9,16 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 
 import lazyds
 from benchmarks import harness
 from benchmarks.harness import FLAT, Run, Target, number
 from benchmarks.synthetic import Generated, consume, require_each_once, rows_in
-from benchmarks.workloads import BATCH
+from benchmarks.workloads import BATCH, WrongDataError
 from lazyds.torch import StreamDataset
+from lazyds.torch.order import Epoch, Sampling
 
 OPEN_FILES = 256
 # A global shuffle of more than fits in memory can take very long, and is cut short.
@@ -25,8 +27,11 @@ BOX_SECONDS = 40
 
 def report(title: str, unit: str, runs: dict[int, Run[float]]) -> list[Target]:
     """Compare a small run with a large one. Each returned its samples per second."""
-    rows = [[f"{n:,}", number(run.result), number(run.peak / 1e6)] for n, run in runs.items()]
-    harness.print_table(title, [unit, "samples/s", "peak MB"], rows)
+    rows = [
+        [f"{size:,}", number(run.result), number(1e9 / run.result), number(run.peak / 1e6)]
+        for size, run in runs.items()
+    ]
+    harness.print_table(title, [unit, "samples/s", "ns each", "peak MB"], rows)
     small, large = runs.values()
     return [
         Target(f"{title}: time per sample, tenfold", small.result / large.result, 1, True),
@@ -119,8 +124,25 @@ def many_shards(root: Path, args: Any) -> list[Target]:
     return report(f"Global shuffle under ulimit -n {OPEN_FILES}", "shards", runs)
 
 
+def walk_order(size: int) -> float:
+    """The rows per second at which a whole epoch's order is computed."""
+    start, step, sums = time.perf_counter(), 1 << 14, [0, 0]
+    epoch = Epoch(Sampling(size, seed=0, shuffle=True), epoch=0)
+    for first in range(0, size, step):
+        rows = epoch(np.arange(first, min(first + step, size)))[0].astype(np.uint64)
+        sums = [sums[0] + int(rows.sum()), sums[1] + int((rows * rows).sum())]
+    elapsed = time.perf_counter() - start
+    # A permutation keeps the sum of the rows and of their squares, which need no memory.
+    expected = [size * (size - 1) // 2, size * (size - 1) * (2 * size - 1) // 6]
+    if any((found - wanted) % 2**64 for found, wanted in zip(sums, expected, strict=True)):
+        raise WrongDataError("the order is not a permutation")
+    return size / elapsed
+
+
 def billion_rows(root: Path, args: Any) -> list[Target]:
-    return []
+    sizes = (10**6, 10**7) if args.quick else (10**8, 10**9)
+    runs = {size: harness.in_subprocess(walk_order, size) for size in sizes}
+    return report("An epoch's order", "rows", runs)
 
 
 def main() -> None:

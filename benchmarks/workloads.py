@@ -105,7 +105,9 @@ def workloads(root: Path, quick: bool) -> dict[str, Workload]:
         ("jpeg", "JPEGs to random 224-pixel crops", "jpeg", 6, (3, CROP, CROP)),
     ]
     return {
-        name: Workload(name, title, kind, BATCH * (2 if quick else batches), shape, root)
+        name: Workload(
+            name, title, kind, BATCH * (min(batches // 3, 6) if quick else batches), shape, root
+        )
         for name, title, kind, batches, shape in table
     }
 

@@ -1,0 +1,49 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+pytest.importorskip("torch")
+
+from benchmarks.contenders import CONTENDERS, open_memmap
+from benchmarks.trials import Reader
+from benchmarks.workloads import WrongDataError, workloads
+
+
+def test_the_comparison_runs(tmp_path):
+    saved = tmp_path / "results.json"
+    options = "--quick --warm --rounds 1 --workers 0 --workloads 3k --only lazyds,memmap,h5py"
+    command = [sys.executable, "-m", "benchmarks", *options.split(), "--json", saved]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True)
+
+    assert done.returncode == 0, (done.stdout, done.stderr)
+    results = json.loads(saved.read_text())["results"]
+    names = {each["contender"] for each in results if each["first"] and each["later"]}
+    assert names >= {"lazyds-stream", "lazyds-map", "lazyds-memory", "memmap", "h5py"}
+
+
+FAULTS = {
+    "do not belong": lambda batches: [{**b, "value": b["value"].roll(1, 0)} for b in batches],
+    "twice": lambda batches: [batches[0]] * len(batches),
+    "missing": lambda batches: batches[:-1],
+    "stored order": lambda batches: [{**batches[0], "label": np.arange(256)}],
+}
+
+
+@pytest.mark.parametrize("name", ["3k", "ragged"])
+@pytest.mark.parametrize("message", FAULTS)
+def test_the_check_catches_wrong_data(tmp_path, name, message):
+    workload = workloads(tmp_path, quick=True)[name]
+    workload.generate([])
+    honest = next(each for each in CONTENDERS if each.name == "memmap")
+
+    def open_faulty(*args):
+        return lambda epoch: FAULTS[message](list(open_memmap(*args)(epoch)))
+
+    Reader(honest, workload, 0).check(box=float("inf"))
+    with pytest.raises(WrongDataError, match=message):
+        Reader(replace(honest, open=open_faulty), workload, 0).check(box=float("inf"))
