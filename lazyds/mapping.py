@@ -23,7 +23,7 @@ from lazyds.model.batches import Batch, check_companions, companion_names, item_
 from lazyds.model.blocks import to_dask
 from lazyds.model.column import Array, Column
 from lazyds.model.computed import Computed, conform, plain_dtype
-from lazyds.model.graphs import merged
+from lazyds.model.graphs import Graph, merged
 from lazyds.model.runs import offsets_of
 from lazyds.model.selection import spliced
 from lazyds.model.table import SAMPLE, Table
@@ -50,6 +50,8 @@ def map_batches(
     outputs: Outputs | None = None,
 ) -> xr.Dataset:
     """A lazy dataset of the variables that a function makes from batches of samples.
+
+    It has the attrs of `ds`, such as `class_to_index`, and none of its variables.
 
     Args:
         function: Takes a dict of NumPy arrays, and what `setup` gave if there is one. Returns a
@@ -87,17 +89,19 @@ def map_batches(
         return List(*(TaskRef((names[n], number, *[0] * (a.ndim - 1))) for n, a in inputs.items()))
 
     if outputs is None:
-        graph, renamed = merged(inputs)
-        (outputs,) = run("probe", [(_probe, mapper, blocks(renamed, 0))], graph)
+        nodes, renamed = merged(inputs)
+        (outputs,) = run("probe", [(_probe, mapper, blocks(renamed, 0))], nodes)
     spec = {name: (plain_dtype(np.dtype(d)), tuple(shape)) for name, (d, shape) in outputs.items()}
     name, names = f"map_batches-{uuid.uuid4().hex}", {n: a.name for n, a in inputs.items()}
-    layer = {
+    layer: Graph = {
         (name, n): Task((name, n), _map, mapper, spec, edges[n], blocks(names, n))
         for n in range(len(edges) - 1)
     }
-    graph = HighLevelGraph.from_collections(name, layer, list(inputs.values()))
+    arrays: list[Any] = list(inputs.values())
+    graph = HighLevelGraph.from_collections(name, layer, arrays)
     lengths = tuple(np.diff(edges).tolist())
-    return xr.Dataset({key: _variable(graph, name, key, *spec[key], lengths) for key in spec})
+    variables = {key: _variable(graph, name, key, *spec[key], lengths) for key in spec}
+    return xr.Dataset(variables, attrs=table.attrs)
 
 
 def _edges(table: Table, batch_size: int) -> list[int]:
@@ -137,8 +141,8 @@ def _variable(
     shape: tuple[int, ...],
     lengths: tuple[int, ...],
 ) -> xr.Variable:
-    name = f"output-{uuid.uuid4().hex}"
-    keys = [(name, n, *[0] * len(shape)) for n in range(len(lengths))]
+    name = f"map_batches-{uuid.uuid4().hex}"
+    keys: list[Any] = [(name, n, *[0] * len(shape)) for n in range(len(lengths))]
     layer = {k: Task(k, operator.getitem, TaskRef((source, k[1])), key) for k in keys}
     whole = HighLevelGraph({**graph.layers, name: layer}, {**graph.dependencies, name: {source}})
     meta = np.empty((0,) * (1 + len(shape)), dtype)

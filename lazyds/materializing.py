@@ -1,6 +1,5 @@
 """`materialize`: find the cache of a source or a dataset, or build it."""
 
-import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,16 +7,14 @@ import xarray as xr
 from dask.utils import parse_bytes
 
 from lazyds.cache.attrs import NESTED
-from lazyds.cache.build import Plan, build
-from lazyds.cache.entry import Recipe, entry_for, look_up
-from lazyds.cache.keys import Derivation, derive, schema_of, source_recipe, with_options
+from lazyds.cache.entry import Recipe
+from lazyds.cache.keys import derive, schema_of, source_recipe, with_options
 from lazyds.cache.layout import Compression
-from lazyds.cache.metadata import check_storable
+from lazyds.cache.obtaining import Want
 from lazyds.cache.stored import Stored
 from lazyds.cache.tasks import Work
 from lazyds.errors import warn
 from lazyds.files.remote import open_store
-from lazyds.files.stages import working_in
 from lazyds.files.store import Store
 from lazyds.files.urls import PathLike, StorageOptions
 from lazyds.files.workspace import Workspace, cache_location
@@ -27,9 +24,7 @@ from lazyds.model.source import Source
 from lazyds.model.table import CACHE_ATTRS, Table
 from lazyds.model.views import Named
 from lazyds.opening import Openable, SourceRoot, open_stored, read_source, resolve
-from lazyds.progress import printable, showing
-
-logger = logging.getLogger("lazyds")
+from lazyds.progress import showing
 
 
 def materialize(
@@ -85,7 +80,7 @@ def materialize(
 
 @dataclass(frozen=True)
 class Request:
-    """One call's options, and the deciding between a hit and a build."""
+    """One call's options, and the keys that they lead to."""
 
     root: Store
     workspace: Workspace
@@ -98,33 +93,26 @@ class Request:
         return self._keyed(source_recipe(source, self.workspace))
 
     def of_source(self, source: Source) -> Stored:
-        if not self.force:
-            found, reason = look_up(self.root, self.recipe_of(source))
-            if found:
-                return _reused(found, reason)
+        if not self.force and (found := Want(self.root, self.recipe_of(source)).find()[0]):
+            return found
         table = read_source(source, self.workspace)
         try:
             # Reading may have fetched files, and so have shown what they link to.
-            return self._obtain(table, Derivation(self.recipe_of(source)))
+            return self._obtain(table, self.recipe_of(source))
         finally:
             table.release()
 
     def of_table(self, table: Table) -> Stored:
         if source := _whole_source(table):
-            return self._obtain(table, Derivation(self._keyed(source.recipe)))
+            return self._obtain(table, self._keyed(source.recipe))
         table = _without_cache_attrs(narrowed(table))
         derived = derive(table, self.workspace, versioned=self.version is not None)
         if problem := derived.unidentified:
-            remedy = (
-                "Read it through a lazyds source to avoid that."
-                if problem.is_data
-                else "Pass version= to avoid that, and change it when the computation changes."
-            )
             warn(
                 f"This dataset's computation involves {problem}, which lazyds cannot identify, "
-                f"so every call builds a new cache. {remedy}"
+                f"so every call builds a new cache. {problem.remedy}"
             )
-        return self._obtain(table, replace(derived, recipe=self._keyed(derived.recipe)))
+        return self._obtain(table, self._keyed(derived.recipe), distrust=derived.distrust)
 
     def _keyed(self, recipe: Recipe) -> Recipe:
         options: dict[str, Any] = {
@@ -134,52 +122,13 @@ class Request:
         }
         return with_options(recipe, options)
 
-    def _obtain(self, table: Table, derived: Derivation) -> Stored:
-        recipe = derived.recipe
-        entry = entry_for(self.root, recipe)
-        before = entry.pointer()
-        found, reason = (None, "it was forced") if self.force else self._trusted(table, derived)
-        if found:
-            return _reused(found, reason)
-        check_storable(table)
-        with working_in(entry.store, f"building {recipe.name}"):
-            if not self.force:
-                entry.recover()
-            if (latest := entry.pointer()) != before:
-                # Another process built it while this one waited, which does for `force` too.
-                found, reason = self._trusted(table, derived)
-                if found:
-                    return _reused(found, "another process has just built it")
-            logger.info("Building %s: %s", printable(recipe.name), printable(reason))
-            plan = Plan(
-                table,
-                recipe,
-                self.compression,
-                self.shard_bytes,
-                reason,
-                resume=not self.force,
-                distrust=derived.distrust,
-            )
-            return build(entry, plan, latest)
-
-    def _trusted(self, table: Table, derived: Derivation) -> tuple[Stored | None, str]:
-        """`look_up`, and a check that code which the key may not cover still gives the same."""
-        found, reason = look_up(self.root, derived.recipe)
-        if found and derived.distrust:
+    def _obtain(self, table: Table, recipe: Recipe, *, distrust: bool = False) -> Stored:
+        def agrees(found: Stored) -> bool:
             stored = {name: found.column(name) for name in found.layouts}
-            if not Work(dict(table.columns())).agrees(stored):
-                found, reason = None, "a sample that was computed again differs from the cache"
-                warn(
-                    f"Building {derived.recipe.name} again: {reason}. Code that it calls has "
-                    "changed, or is not deterministic. If the latter, pass version=, which skips "
-                    "this check."
-                )
-        return found, reason
+            return Work(dict(table.columns())).agrees(stored)
 
-
-def _reused(stored: Stored, reason: str) -> Stored:
-    logger.info("Reusing %s: %s", stored.store.location, reason)
-    return stored
+        want = Want(self.root, recipe, self.force, agrees if distrust else None)
+        return want.obtain(lambda: table, self.compression, self.shard_bytes)
 
 
 def _whole_source(table: Table) -> SourceRoot | None:

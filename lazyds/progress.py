@@ -74,7 +74,7 @@ class _Lines:
         self.written = time.monotonic()
         line = tqdm.format_meter(
             self.done,
-            self.total,
+            self.total or 0,
             self.written - self.began,
             ncols=0,
             prefix=self.description,

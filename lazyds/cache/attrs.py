@@ -42,7 +42,7 @@ def to_stored(
 def from_stored(stored: Mapping[str, Any], exact: Mapping[str, Any]) -> dict[str, Any]:
     """The inverse of `to_stored`."""
     attrs = {name: value for name, value in stored.items() if name != NESTED}
-    return attrs | stored.get(NESTED, {}) | {name: _untag(value) for name, value in exact.items()}
+    return {**attrs, **stored.get(NESTED, {}), **{n: _untag(value) for n, value in exact.items()}}
 
 
 def plain(value: Any) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import os
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -129,9 +130,10 @@ def _unfinished(entry: Entry) -> list[str]:
 def _adopt(
     entry: Entry, store: Store, layouts: dict[str, Layout], shards: list[Shard]
 ) -> dict[Shard, Receipt]:
-    """Take over the sound shards of builds that died. They have the same key, so the same source."""
+    """Take over the sound shards of dead builds, which had the same key and so the same source."""
     names = {f"{name}/{layouts[name].file_name(number)}": (name, number) for name, number in shards}
-    own, taken = store.location.replace("\\", "/").rpartition("/")[2], {}
+    own = os.path.basename(store.location)
+    taken: dict[Shard, None] = {}
     for dead in _unfinished(entry):
         if dead != own:
             with contextlib.suppress(OSError):

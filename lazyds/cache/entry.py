@@ -121,7 +121,7 @@ def look_up(root: Store, recipe: Recipe) -> tuple[Stored | None, str]:
 
 def _difference(root: Store, recipe: Recipe) -> str:
     """How a recipe differs from the nearest cache of the same name."""
-    candidates = []
+    candidates: list[list[str]] = []
     for folder in root.names():
         match = FOLDER_NAME.fullmatch(folder)
         if match and match["name"] == slug(recipe.name):
@@ -129,10 +129,17 @@ def _difference(root: Store, recipe: Recipe) -> str:
                 other = Entry(root.child(folder)).current()
             except (CacheError, PermissionError):
                 continue
-            parts = other.record["parts"] if other else None
-            if parts and parts["options"].get("source") == recipe.parts["options"].get("source"):
-                candidates += filter(None, [_changes(parts, recipe.parts)])
-    return "; ".join(min(candidates, key=len)) if candidates else "no cache of it exists yet"
+            if other and _comparable(other.record["parts"], recipe.parts):
+                candidates.append(_changes(other.record["parts"], recipe.parts))
+    nearest = sorted(candidates, key=len)
+    return next(("; ".join(each) for each in nearest if each), "no cache of it exists yet")
+
+
+def _comparable(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """Whether one could be an earlier form of the other. All that one source gives shares a name."""
+    if "computation" in new:
+        return bool(old["content"] == new["content"] or old["keys"] == new["keys"])
+    return bool(old["options"].get("source") == new["options"].get("source"))
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

@@ -1,5 +1,6 @@
 """What goes into the key of a source's cache, and of a derived dataset's."""
 
+import graphlib
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -67,10 +68,8 @@ def derive(table: Table, workspace: Workspace, *, versioned: bool) -> Derivation
     for name, column in table.columns():
         try:
             digests[name] = printer.of(column)
-        except (UnidentifiedError, RecursionError) as error:
-            digests[name] = uuid.uuid4().hex
-            too_deep = UnidentifiedError("an object nested too deeply", is_data=False)
-            unidentified = error if isinstance(error, UnidentifiedError) else too_deep
+        except UnidentifiedError as error:
+            digests[name], unidentified = uuid.uuid4().hex, error
     parents = _parents(printer.roots)
     parts = {
         "content": sorted({parent.get("checksum", parent["key"]) for parent in parents}),
@@ -102,7 +101,9 @@ def _parents(roots: Mapping[str, Root]) -> list[dict[str, Any]]:
 def _operations(column: Any) -> list[str]:
     """The steps that made a variable, for people to read."""
     if isinstance(column, Computed):
-        steps = map(key_split, getattr(column.array.dask, "layers", ()))
+        needs = getattr(column.array.dask, "dependencies", {})
+        ordered = graphlib.TopologicalSorter({k: sorted(needs[k]) for k in sorted(needs)})
+        steps = map(key_split, ordered.static_order())
         return list(dict.fromkeys("read" if step == "lazyds" else step for step in steps))
     steps_back, node = [], column.provenance
     while isinstance(node, tuple) and isinstance(node[0], str):

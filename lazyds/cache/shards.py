@@ -7,6 +7,7 @@ Zarr allows. It tells a shard from another of the same size, which no CRC can. A
 sharded, and is one chunk alone.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,13 +17,14 @@ import numpy as np
 import xxhash
 
 from lazyds.cache.layout import Layout
-from lazyds.files.store import Store
+from lazyds.files.store import Store, Write
 from lazyds.model.column import SLAB_BYTES, Array, Column
 from lazyds.model.runs import Rows
 
 CRC_BYTES = 4
 ZSTD_LEVEL = 3
 _DIGEST_BYTES = 16
+_BLOCK_BYTES = 2 << 20
 _ABSENT = 2**64 - 1
 
 
@@ -43,22 +45,38 @@ def write_shard(store: Store, layout: Layout, shard: int, rows: Column) -> Recei
     index = np.full((layout.chunks_per_shard, 2), _ABSENT, "<u8")
     compressor = numcodecs.Zstd(ZSTD_LEVEL) if layout.compression else None
     with store.writing(layout.file_name(shard)) as put:
-        pending = bytearray()
+        blocks = _Blocks(put)
         for number, payload in enumerate(_payloads(layout, rows)):
             digest.update(payload.data)
             if compressor:
                 payload = np.frombuffer(compressor.encode(payload), np.uint8)
             index[number] = size, len(payload) + CRC_BYTES
             size += len(payload) + CRC_BYTES
-            pending += payload.data
-            pending += _crc(payload)
-            if len(pending) >= 1 << 20:
-                put(memoryview(pending))
-                pending = bytearray()
+            blocks.add(payload.data)
+            blocks.add(_crc(payload))
         if layout.shape:
-            pending += digest.digest() + index.tobytes() + _crc(index.view(np.uint8).reshape(-1))
-        put(memoryview(pending))
+            blocks.add(digest.digest() + index.tobytes() + _crc(index.view(np.uint8).reshape(-1)))
+        blocks.flush()
     return Receipt(digest.hexdigest(), size + footer_bytes(layout))
+
+
+class _Blocks:
+    """Writes whole, aligned blocks. Linux caches those as huge pages, which are cheap to map."""
+
+    def __init__(self, put: Write) -> None:
+        self.put, self.block, self.used = put, np.empty(_BLOCK_BYTES, np.uint8).data, 0
+
+    def add(self, piece: bytes | memoryview) -> None:
+        while len(piece):
+            size = min(len(piece), _BLOCK_BYTES - self.used)
+            self.block[self.used : self.used + size] = piece[:size]
+            piece, self.used = piece[size:], self.used + size
+            if self.used == _BLOCK_BYTES:
+                self.flush()
+
+    def flush(self) -> None:
+        self.put(self.block[: self.used])
+        self.used = 0
 
 
 def _payloads(layout: Layout, rows: Column) -> Iterator[Array]:
@@ -108,6 +126,12 @@ def checked(stored: Array, what: str = "a chunk") -> Array:
     return stored[:-CRC_BYTES]
 
 
+def failing(chunks: list[Array], crcs: Array) -> Rows:
+    """Which of many chunks do not match their stored CRCs, given as rows of bytes."""
+    found = np.fromiter(map(google_crc32c.value, chunks), np.uint32, len(chunks))
+    return np.flatnonzero(found != crcs.reshape(-1).view("<u4"))
+
+
 def unpack_chunk(layout: Layout, stored: Array) -> Array:
     """A stored chunk's values as bytes: checked, and decompressed."""
     payload = checked(stored)
@@ -135,7 +159,7 @@ def audit_shard(store: Store, layout: Layout, shard: int, receipt: Receipt | Non
     receipt = receipt or Receipt(footer[:_DIGEST_BYTES].tobytes().hex(), len(content))
     check_size(len(content), receipt)
     edges, digest = read_footer(layout, shard, footer, receipt).tolist(), xxhash.xxh3_128()
-    for begin, end in zip(edges, edges[1:], strict=False):
+    for begin, end in itertools.pairwise(edges):
         digest.update(unpack_chunk(layout, content[begin:end]).data)
     if digest.hexdigest() != receipt.digest:
         raise DamageError("its values do not match their digest")

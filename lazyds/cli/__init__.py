@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with showing(False if args.quiet else None), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _report("warning", message)
             return int(args.run(args) or 0)
-    except (LazydsError, ValueError, OSError, ModuleNotFoundError) as error:
+    except (LazydsError, ValueError, OSError, ImportError) as error:
         _report("error", error)
         return 1
     except KeyboardInterrupt:

@@ -4,10 +4,13 @@ import argparse
 import contextlib
 import json
 
+from lazyds import statistics
 from lazyds.cache.stored import Stored
 from lazyds.cli import arguments
+from lazyds.errors import DatasetError
 from lazyds.export import to_hdf5
 from lazyds.materializing import materialize
+from lazyds.statistics.results import npz_path
 
 
 def register(commands: arguments.Commands) -> None:
@@ -26,6 +29,41 @@ def register(commands: arguments.Commands) -> None:
     parser.add_argument(
         "--legacy-darkening", action="store_true", help="lower values 1 to 63 by one, as BigGAN did"
     )
+
+    parser = arguments.add_command(commands, moments, reports=True)
+    arguments.add_source(parser)
+    parser.add_argument("-o", "--output", required=True, help="the .npz file to write")
+    parser.add_argument("--weights", metavar="FILE", help="Inception's, in place of the download")
+    parser.add_argument("--against", metavar="NPZ", help="also give the Frechet distance to these")
+    parser.add_argument("--batch-size", type=int, default=64)
+    parser.add_argument("--device", help="such as cuda")
+    parser.add_argument("--force", action="store_true", help="compute even if the result is cached")
+
+
+def moments(args: argparse.Namespace) -> None:
+    """Compute Inception's mu and sigma over images, and write the .npz that BigGAN reads."""
+    # A wrong name must fail now, and not after the pass over the data.
+    output = npz_path(args.output)
+    other = args.against and statistics.Moments.load(args.against)
+    with arguments.dataset_of(args, arguments.source_of(args)) as ds:
+        result = statistics.moments(
+            ds,
+            weights=args.weights,
+            batch_size=args.batch_size,
+            device=args.device,
+            cache_dir=args.cache_dir,
+            force=args.force,
+            storage_options=args.storage_options,
+        )
+    result.save(output)
+    report: dict[str, object] = {"output": str(output), "images": result.count}
+    with contextlib.suppress(DatasetError):
+        # Too few images have no score.
+        report["inception_score"] = tuple(result.inception_score())
+    if other:
+        report["frechet_distance"] = statistics.frechet_distance(result, other)
+    lines = (f"{name.replace('_', ' ')}: {value}" for name, value in report.items())
+    print(json.dumps(report, indent=2) if args.json else "\n".join(lines))
 
 
 def build(args: argparse.Namespace) -> None:

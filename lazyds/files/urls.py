@@ -29,7 +29,9 @@ def redact(location: str) -> str:
     """A location fit for messages and attrs: no user, password or signed query."""
     if not is_url(location):
         return location
-    return _QUERY.sub(r"\1", _USER.sub("://", location))
+    # fsspec chains URLs, as in `zip://member::https://host/archive.zip`.
+    links = re.split(r"::(?=\w+://)", location)
+    return "::".join(_QUERY.sub(r"\1", _USER.sub("://", link)) for link in links)
 
 
 def options_for(url: str, options: StorageOptions) -> dict[str, Any]:

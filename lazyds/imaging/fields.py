@@ -48,7 +48,11 @@ def find_image(table: Table, key: str | None = None) -> str:
         if key is None
         else (f"{key!r} holds no images")
     )
-    remedy = f"Name one of {found}." if found else f"None of {list(table.fields)} does."
+    remedy = (
+        f"Name one of {found}."
+        if found
+        else f"None of {list(table.fields)} does: scale floats to 0..255 and use astype('uint8')."
+    )
     raise DatasetError(f"{problem}: that takes encoded files or uint8 pixels. {remedy}")
 
 

@@ -1,5 +1,6 @@
 """Columns whose values are plain arrays: in memory, in a `.npy` file, or all the same."""
 
+import itertools
 import os
 from collections.abc import Iterable
 from functools import cached_property
@@ -41,7 +42,7 @@ class Memory(Column):
 
 
 class Saved(Column):
-    """A `.npy` file in a stage. It is mapped, so all processes share one copy, and pickles by path."""
+    """A `.npy` file in a stage. It is mapped, so processes share one copy, and pickles by path."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
@@ -97,7 +98,7 @@ class PackedText(Column):
         starts = self.offsets.take(rows)
         counts = self.offsets.take(rows + 1) - starts
         packed, edges = self.utf8.runs(starts, counts).tobytes(), offsets_of(counts).tolist()
-        texts = [packed[begin:end].decode() for begin, end in zip(edges, edges[1:], strict=False)]
+        texts = [packed[begin:end].decode() for begin, end in itertools.pairwise(edges)]
         return np.array(texts, TEXT)
 
     def release(self) -> None:

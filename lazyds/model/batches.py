@@ -1,5 +1,6 @@
 """Reading samples in batches, as NumPy arrays."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -47,7 +48,7 @@ class Batch:
     def pieces(self, name: str) -> list[Array]:
         """A ragged variable's values for each sample, as views."""
         values, edges = self.values[name], offsets_of(self.counts[name]).tolist()
-        return [values[begin:end] for begin, end in zip(edges, edges[1:], strict=False)]
+        return [values[begin:end] for begin, end in itertools.pairwise(edges)]
 
 
 def read_batch(table: Table, rows: Rows) -> Batch:

@@ -10,7 +10,7 @@ import dask.array as da
 import dask.config
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import DataNode, Task
+from dask.task_spec import Alias, DataNode, Task
 from dask.utils import parse_bytes
 
 from lazyds.model.column import Array, Column
@@ -43,8 +43,7 @@ def to_dask(column: Column, lengths: tuple[int, ...]) -> da.Array:
     """A column as a dask array with blocks of these numbers of whole rows."""
     provenance = column.provenance
     name = "lazyds-" + token_of((provenance, lengths))
-    # No task depends on this entry, so dask drops it before it sends a graph anywhere.
-    layer: dict[Any, Any] = {f"{name}-column": DataNode(f"{name}-column", column)}
+    layer = _layer(name, column)
     if not column.shape:
         layer[(name,)] = Task((name,), read_block, Block(column, provenance, 0))
     for index, (start, stop) in enumerate(itertools.pairwise(np.cumsum((0, *lengths)).tolist())):
@@ -55,6 +54,24 @@ def to_dask(column: Column, lengths: tuple[int, ...]) -> da.Array:
     return da.Array(HighLevelGraph({name: layer}, {name: set()}), name, chunks, meta=meta)
 
 
+def cut_rows(array: da.Array, column: Column, sizes: list[Any]) -> da.Array:
+    """A column's array with blocks along its later axes too. It still counts as untouched."""
+    if all(size == -1 for size in sizes):
+        return array
+    cut = array.rechunk((array.chunks[0], *sizes), method="tasks")
+    name = "lazyds-" + token_of((array.name, str(cut.chunks[1:])))
+    layer = _layer(name, column)
+    for index in np.ndindex(cut.numblocks):
+        layer[(name, *index)] = Alias((name, *index), (cut.name, *index))
+    graph = HighLevelGraph.from_collections(name, layer, [cut])
+    return da.Array(graph, name, cut.chunks, meta=np.empty((0,) * cut.ndim, cut.dtype))
+
+
+def _layer(name: str, column: Column) -> dict[Any, Any]:
+    # No task depends on this entry, so dask drops it before it sends a graph anywhere.
+    return {f"{name}-column": DataNode(f"{name}-column", column)}
+
+
 def column_of(array: da.Array) -> Column | None:
     """The column behind an array that `to_dask` made and nothing has changed since.
 
@@ -63,6 +80,13 @@ def column_of(array: da.Array) -> Column | None:
     """
     node = getattr(array.dask, "layers", {}).get(array.name, {}).get(f"{array.name}-column")
     return node.value if isinstance(node, DataNode) and node.value.shape == array.shape else None
+
+
+def columns_under(array: da.Array) -> list[Column]:
+    """The columns that an array is computed from."""
+    layers = getattr(array.dask, "layers", {}).items()
+    ours = (layer.get(f"{name}-column") for name, layer in layers if name.startswith("lazyds-"))
+    return [node.value for node in ours if isinstance(node, DataNode)]
 
 
 def block_lengths(table: Table, chunks: Chunks = "auto") -> dict[str, tuple[int, ...]]:
@@ -76,6 +100,9 @@ def block_lengths(table: Table, chunks: Chunks = "auto") -> dict[str, tuple[int,
     lengths = {}
     for dim, columns in along.items():
         wanted = chunks.get(dim, "auto") if isinstance(chunks, Mapping) else chunks
+        # A number meant for samples would cut the bytes of a set of images into millions of blocks.
+        if dim in table.ragged and isinstance(chunks, int) and chunks > 0:
+            wanted = "auto"
         if isinstance(wanted, str):
             lengths[dim] = auto_lengths(columns, None if wanted == "auto" else wanted)
         else:

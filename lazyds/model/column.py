@@ -147,6 +147,9 @@ class Stretch(Column):
     def for_storage(self) -> Column:
         return Stretch(self.column.for_storage(), self.start, self.start + len(self))
 
+    def release(self) -> None:
+        self.column.release()
+
 
 class Picked(Column):
     """Chosen rows of another column."""

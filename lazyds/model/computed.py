@@ -4,10 +4,10 @@ from functools import cached_property
 from typing import Any
 
 import cloudpickle
-import dask
 import dask.array as da
 import numpy as np
 import xarray as xr
+from dask.base import optimize
 
 from lazyds.errors import DatasetError
 from lazyds.model.column import TEXT, Array, Column
@@ -49,7 +49,7 @@ def _text(array: Array, name: str) -> Array:
 
 
 class Computed(Column):
-    """A dask array that is not one of ours, or no longer is. It is slow to read, and never wrong."""
+    """A dask array that is not one of ours, or no longer is. Slow to read, and never wrong."""
 
     def __init__(self, array: da.Array, name: str) -> None:
         self.array, self.name = array, name
@@ -68,7 +68,7 @@ class Computed(Column):
         return self._compute(self.array).copy()
 
     def part(self, start: int, stop: int) -> Column:
-        return Computed(dask.optimize(self.array[start:stop])[0], self.name)
+        return Computed(optimize(self.array[start:stop])[0], self.name)
 
     def _compute(self, array: da.Array) -> Array:
         # A forked worker inherits dask's thread pool without its threads, and would hang on it.

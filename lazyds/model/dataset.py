@@ -9,7 +9,7 @@ import xarray as xr
 
 from lazyds.errors import DatasetError
 from lazyds.model.arrays import Constant, Memory
-from lazyds.model.blocks import Chunks, block_lengths, column_of, to_dask
+from lazyds.model.blocks import Chunks, block_lengths, column_of, cut_rows, to_dask
 from lazyds.model.column import Column
 from lazyds.model.computed import Computed, Indexed
 from lazyds.model.table import (
@@ -60,17 +60,12 @@ def to_dataset(table: Table, chunks: Chunks = "auto") -> xr.Dataset:
             return each.column.array
         if each.is_coord and each.dims and table.fields.get(each.dims[0]) is each:
             return each.column.load()
-        return to_dask(each.column, lengths[each.dims[0]] if each.dims else ())
+        array = to_dask(each.column, lengths[each.dims[0]] if each.dims else ())
+        asked = chunks if isinstance(chunks, Mapping) else dict.fromkeys(each.dims, chunks)
+        cuts = [asked.get(dim, "auto") for dim in each.dims[1:]]
+        return cut_rows(array, each.column, [-1 if isinstance(cut, str) else cut for cut in cuts])
 
-    ds = assemble(table, data)
-    # Columns give whole rows, so blocks along any later dimension are dask's to cut.
-    later = {dim for each in table.fields.values() for dim in each.dims[1:]}
-    asked = chunks if isinstance(chunks, Mapping) else dict.fromkeys(later, chunks)
-    cuts = {dim: asked[dim] for dim in later & set(asked) if not isinstance(asked[dim], str)}
-    if cuts:
-        ds = ds.chunk(cuts)
-        ds.set_close(table.release)
-    return ds
+    return assemble(table, data)
 
 
 def from_dataset(ds: xr.Dataset) -> Table:
@@ -136,6 +131,11 @@ def _ragged(dim: str, coords: list[Field], values: dict[str, Field]) -> Ragged:
                 "first and without 'sample'. `where` and `xr.concat` broadcast ragged values: "
                 "filter with lazyds.select, and join with lazyds.concat."
             )
+    if not coords[0].dims:
+        raise DatasetError(
+            "The dataset has lost its 'sample' dimension. Keep it with lazyds.select(ds, [i]), or "
+            "get one sample's values with lazyds.sample(ds, i)."
+        )
     if not all(each.is_coord and each.dims == (SAMPLE,) for each in coords):
         raise DatasetError(
             f"{list(ragged_names(dim))} must be coordinates along 'sample' alone, since arithmetic "
@@ -165,7 +165,7 @@ def _ragged(dim: str, coords: list[Field], values: dict[str, Field]) -> Ragged:
 
 
 def _checked(dim: str, start: Column, count: Column, length: int) -> tuple[Column, Column]:
-    """Starts and counts that xarray has handled, loaded: they are small, and every read needs them."""
+    """Starts and counts that xarray has handled, loaded: every read needs them."""
     starts, counts = start.load(), count.load()
     if not (
         starts.dtype.kind == counts.dtype.kind == "i"

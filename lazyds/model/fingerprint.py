@@ -34,15 +34,16 @@ _ATOMS = (type(None), bool, int, float, complex, bytes, range, type(Ellipsis))
 
 
 class UnidentifiedError(Exception):
-    """Something in a computation cannot be told from another thing of its kind.
-
-    Attributes:
-        is_data: Whether it is data, for which no version may stand in.
-    """
+    """Something in a computation cannot be told from another thing of its kind."""
 
     def __init__(self, what: str, *, is_data: bool) -> None:
         super().__init__(what)
-        self.is_data = is_data
+        # No version may stand in for data.
+        self.remedy = (
+            "Read it through a lazyds source to avoid that."
+            if is_data
+            else "Pass version= to avoid that, and change it when the computation changes."
+        )
 
 
 class Fingerprinter:
@@ -72,8 +73,10 @@ class Fingerprinter:
             self._memo[id(value)] = value, "cycle"
             try:
                 self._memo[id(value)] = value, _join(self._parts(value))
-            except BaseException:
+            except BaseException as error:
                 del self._memo[id(value)]
+                if isinstance(error, RecursionError):
+                    raise UnidentifiedError("an object nested too deeply", is_data=False) from None
                 raise
         return self._memo[id(value)][1]
 
@@ -117,11 +120,7 @@ class Fingerprinter:
             return ["column", self._provenance(value.provenance)]
         if isinstance(value, da.Array):
             digests = self._graph(graph_of(value), {})
-            return [
-                str(value.dtype),
-                str(value.chunks),
-                *map(digests.get, block_keys(value), "?" * value.npartitions),
-            ]
+            return [f"{value.dtype}{value.chunks}", *(digests[key] for key in block_keys(value))]
         if isinstance(value, xr.Dataset | xr.DataArray):
             own = value.variables if isinstance(value, xr.Dataset) else {0: value.variable}
             return map(self.of, (dict(own), dict(value.coords.variables)))
@@ -280,7 +279,7 @@ def _globals_of(function: types.FunctionType) -> dict[str, Any]:
         pending += [each for each in code.co_consts if isinstance(each, types.CodeType)]
     found = {name: function.__globals__[name] for name in names if name in function.__globals__}
     for prefix, module in list(found.items()):
-        if isinstance(module, types.ModuleType) and not _is_installed(module):
-            if module.__name__.partition(".")[0] not in _TRUSTED:
-                found.update({f"{prefix}.{n}": vars(module)[n] for n in names if n in vars(module)})
+        is_module = isinstance(module, types.ModuleType)
+        if is_module and not (_is_installed(module) or module.__name__.split(".")[0] in _TRUSTED):
+            found.update({f"{prefix}.{n}": vars(module)[n] for n in names if n in vars(module)})
     return found

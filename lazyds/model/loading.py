@@ -45,7 +45,9 @@ def _load(
         # One computation, since slabs would each compute again the blocks that they share.
         values = column.array.compute(scheduler="threads", pool=pool)
         advance(column.nbytes)
-        return np.require(conform(values, column.name, column.dtype, column.shape), None, "OW")
+        return np.require(
+            conform(values, column.name, column.dtype, column.shape), None, ["O", "W"]
+        )
     out = column.empty(len(column))
     unit = max(column.grain, column.block_rows or 1)
     step = max(1, slab_bytes // max(1, column.row_bytes) // unit) * unit

@@ -77,7 +77,9 @@ class Table:
 
     @property
     def sizes(self) -> dict[str, int]:
-        sizes = {SAMPLE: len(each.start) for each in self.ragged.values()}
+        sizes = {}
+        for ragged in self.ragged.values():
+            sizes[SAMPLE] = len(ragged.start)
         for each in self.fields.values():
             sizes.update(zip(each.dims, each.column.shape, strict=True))
         return sizes

@@ -62,7 +62,7 @@ class Selected(_View):
 
     def __init__(self, column: Column, rows: Rows) -> None:
         if isinstance(column, Selected):
-            column, rows = column.column, column.rows[rows]
+            rows, column = column.rows[rows], column.column
         super().__init__(column, (len(rows), *column.shape[1:]))
         self.rows: Rows = rows
 
@@ -88,7 +88,7 @@ class Spliced(_View, RunColumn):
 
     def __init__(self, column: Column, starts: Rows, counts: Rows) -> None:
         if isinstance(column, Spliced):
-            column, (starts, counts) = column.column, column.locate(starts, counts)
+            (starts, counts), column = column.locate(starts, counts), column.column
         starts, counts = merge_runs(starts, counts)
         self.starts: Rows = starts
         self.bounds = offsets_of(counts)

@@ -1,5 +1,6 @@
 """Which source a bare path is."""
 
+import itertools
 import os
 import re
 import tarfile
@@ -13,7 +14,7 @@ from lazyds.files.locate import Checksums, Paths
 from lazyds.files.workspace import Workspace
 from lazyds.sources.cifar import CIFAR
 from lazyds.sources.hdf5 import HDF5
-from lazyds.sources.hdf5.handles import opened, release
+from lazyds.sources.hdf5.handles import opened
 from lazyds.sources.images import Images
 from lazyds.sources.records import Records
 
@@ -34,7 +35,7 @@ def detect(
         return Images
     local = workspace.fetch(first)
     if h5py.is_hdf5(local.path):
-        return Records if _has_record_tags(local) else HDF5
+        return Records if _holds_records(local) else HDF5
     with local.open() as file:
         head = file.read(16)
     if tarfile.is_tarfile(local.path):
@@ -46,11 +47,13 @@ def detect(
     )
 
 
-def _has_record_tags(local: LocalFile) -> bool:
-    try:
-        with opened(local) as file:
-            first = file.get(next(iter(file), "."))
-            tags = ("n_configs", "grouped_n_configs")
-            return isinstance(first, h5py.Group) and any(tag in first for tag in tags)
-    finally:
-        release(local)
+def _holds_records(local: LocalFile) -> bool:
+    """Whether a file has modelforge's tags, or more groups of one pattern than splits would make."""
+    with opened(local) as file:
+        groups = [file.get(name) for name in itertools.islice(file, 4)]
+        if not groups or not all(isinstance(group, h5py.Group) for group in groups):
+            return False
+        if "n_configs" in groups[0] or "grouped_n_configs" in groups[0]:
+            return True
+        shared = set.intersection(*map(set, groups))
+        return len(groups) == 4 and any(isinstance(groups[0].get(n), h5py.Dataset) for n in shared)

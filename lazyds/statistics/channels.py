@@ -39,7 +39,10 @@ def channel_stats(
         progress: Whether to report on long work. The default is yes, unless `LAZYDS_PROGRESS=0`.
     """
     pictures, total = Pictures(from_dataset(ds), key, size), None
-    with showing(progress), reporting("Channel statistics", len(pictures), unit="image") as advance:
+    with (
+        showing(progress),
+        reporting("Channel statistics", len(pictures), unit=" images") as advance,
+    ):
         for picture in pictures.every():
             planes = np.ascontiguousarray(picture.transpose(2, 0, 1)).reshape(picture.shape[2], -1)
             for at in range(0, planes.shape[1], _PIXELS):

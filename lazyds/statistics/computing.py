@@ -1,7 +1,6 @@
 """`moments`: find a dataset's feature moments in the cache, or compute and store them."""
 
 import itertools
-import logging
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -10,15 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from lazyds.cache.build import Plan, build
-from lazyds.cache.entry import Recipe, entry_for, look_up
+from lazyds.cache.entry import Recipe
 from lazyds.cache.keys import derive, file_checksum, with_options
+from lazyds.cache.obtaining import Want
 from lazyds.cache.stored import Stored
 from lazyds.digests import digest_json
 from lazyds.errors import DatasetError, warn
 from lazyds.files.remote import open_store
-from lazyds.files.stages import working_in
-from lazyds.files.store import Store
 from lazyds.files.urls import PathLike, StorageOptions
 from lazyds.files.workspace import Workspace, cache_location
 from lazyds.imaging.pictures import Pictures
@@ -36,7 +33,6 @@ if TYPE_CHECKING:
 
     from lazyds.statistics.networks import Extractor
 
-logger = logging.getLogger("lazyds")
 
 # An update passes over the whole covariance, so features wait until there are this many rows.
 _UPDATE_ROWS = 1024
@@ -111,7 +107,8 @@ def moments(
         if not recipe.parts:
             return compute()
         probe = _probe(pictures, extractor) if version is None else np.zeros(1)
-        return _cached(root, recipe, probe, compute, force=force)
+        want = Want(root, recipe, force, lambda stored: _agrees(stored, probe))
+        return _from_stored(want.obtain(lambda: _to_table(compute(), probe)), recipe)
 
 
 def _recipe(
@@ -128,8 +125,6 @@ def _recipe(
         code = printer.of(extractor.network)
     except UnidentifiedError as error:
         problem = error
-    except RecursionError:
-        problem = UnidentifiedError("an object nested too deeply", is_data=False)
     scaling = [np.ravel(each).tolist() for each in (extractor.scaling.mean, extractor.scaling.std)]
     # Weights say which network it is on any machine, where the hash of code follows its version.
     identity = printer.of(state) if state else code if version is None else None
@@ -137,10 +132,9 @@ def _recipe(
     name = derived.recipe.name.removesuffix("_derived") + "_moments"
     recipe = replace(derived.recipe, name=name)
     if problem:
-        remedy = "Read it through a lazyds source" if problem.is_data else "Pass version="
         warn(
             f"These moments involve {problem}, which lazyds cannot identify, so they are not "
-            f"cached. {remedy} to avoid that."
+            f"cached. {problem.remedy}"
         )
         return replace(recipe, parts={}), digest
     options = {
@@ -168,7 +162,10 @@ def _one_pass(pictures: Pictures, extractor: "Extractor", batch_size: int) -> Mo
 
     count = len(pictures)
     total, sums, waiting, widths = None, None, [], set()
-    with reporting("Moments", count, unit="image") as advance, closing(pictures.every()) as stream:
+    with (
+        reporting("Moments", count, unit=" images") as advance,
+        closing(pictures.every()) as stream,
+    ):
         for start in range(0, count, batch_size):
             features, logits = extractor(list(itertools.islice(stream, batch_size)))
             rows = np.arange(start, start + len(features))
@@ -194,33 +191,6 @@ def _one_pass(pictures: Pictures, extractor: "Extractor", batch_size: int) -> Mo
             advance(len(rows))
     assert total is not None
     return Moments(total.mean, total.products / (count - 1), count, score_sums=sums)
-
-
-def _cached(
-    root: Store, recipe: Recipe, probe: Floats, compute: Callable[[], Moments], *, force: bool
-) -> Moments:
-    entry = entry_for(root, recipe)
-    before = entry.pointer()
-    found, reason = (None, "it was forced") if force else look_up(root, recipe)
-    if found and not _agrees(found, probe):
-        found, reason = None, "a sample that was computed again differs from the cache"
-        warn(
-            f"Computing {recipe.name} again: {reason}. Code that it calls has changed, or is not "
-            "deterministic. In that case pass version=, which skips this check."
-        )
-    if found:
-        logger.info("Reusing %s: %s", found.store.location, reason)
-        return _from_stored(found, recipe)
-    with working_in(entry.store, f"computing {recipe.name}"):
-        if entry.pointer() != before and (found := entry.current()) and _agrees(found, probe):
-            return _from_stored(found, recipe)
-        logger.info("Computing %s: %s", printable(recipe.name), printable(reason))
-        result = compute()
-        table = _to_table(result, probe)
-        plan = Plan(table, recipe, None, None, reason, resume=False, distrust=False)
-        with showing(False):
-            build(entry, plan)
-    return result
 
 
 def _agrees(stored: Stored, probe: Floats) -> bool:

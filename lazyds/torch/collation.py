@@ -1,5 +1,6 @@
 """Items, and how they become batches."""
 
+import itertools
 from collections import UserList
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
@@ -100,8 +101,8 @@ class Items(UserList[Any]):
         values = self.values[name]
         if name in self.counts:
             edges = offsets_of(self.counts[name]).tolist()
-            return [values[begin:end] for begin, end in zip(edges, edges[1:], strict=False)]
-        return values.unbind() if isinstance(values, torch.Tensor) else values  # type: ignore[no-any-return]
+            return [values[begin:end] for begin, end in itertools.pairwise(edges)]
+        return values.unbind() if isinstance(values, torch.Tensor) else values
 
     def _item(self, values: dict[str, Any]) -> Any:
         return TupleItem(values.values()) if self.as_tuple else make_item(values, self.counts)

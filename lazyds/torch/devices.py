@@ -17,7 +17,7 @@ class Mover:
         self.device, self.stream = device, None
         if device.type == "cuda":
             # Made on the user's thread, since the current device is not inherited by others.
-            self.stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+            self.stream = torch.cuda.Stream(device)
             self.device = self.stream.device
 
     def send(self, batch: Any) -> tuple[Any, Any]:
@@ -31,7 +31,7 @@ class Mover:
         if copied is not None:
             current = torch.cuda.current_stream(self.device)
             current.wait_event(copied)
-            # Else the allocator could reuse a batch's memory while the user's stream still reads it.
+            # Else the allocator could reuse the memory while the user's stream still reads it.
             _each_tensor(batch, lambda tensor: tensor.record_stream(current))
         return batch
 

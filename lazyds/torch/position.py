@@ -103,7 +103,7 @@ class Cursor:
         return int(cells[_EPOCH]), int(cells[_START])
 
     def end(self, epoch: int, worker: int, workers: int) -> None:
-        """Once every worker has ended the same pass, a resumed start has served: the next is whole."""
+        """Once every worker has ended a pass, a resumed start has served: the next is whole."""
         cells = self._cells.numpy()
         if cells[_EPOCH] == epoch:
             passes = cells[_FIELDS:].reshape(-1, 2)

@@ -11,7 +11,7 @@ import pytest
 import lazyds
 from lazyds import HDF5, SourceError
 from lazyds.files.local import LocalFile
-from lazyds.sources.hdf5.handles import MOST_OPEN, opened, release
+from lazyds.sources.hdf5.handles import opened
 from tests.hdf5.oracle import column, write
 
 
@@ -31,9 +31,8 @@ def open_files():
 def reads_right(reader, file, seed):
     rows = np.random.default_rng(seed).integers(0, 500, 40)
     with opened(file) as root:
-        pooled = root["x"][seed, 0]
-    release(file)
-    return pooled == seed and (reader.take(rows) == rows[:, None]).all()
+        direct = root["x"][seed, 0]
+    return direct == seed and (reader.take(rows) == rows[:, None]).all()
 
 
 def test_threads(path):
@@ -52,7 +51,6 @@ def test_forked_workers_after_a_read_in_the_parent(path):
         assert reader.read(0, 1).sum() == 0
         assert all(pool.starmap(reads_right, [(reader, file, seed) for seed in range(16)]))
         assert root["x"][7, 0] == 7
-    release(file)
 
 
 def test_the_user_may_write_after_a_read_and_old_views_refuse(path):
@@ -103,21 +101,16 @@ def test_rerunning_a_cell_leaks_nothing(path):
     assert open_files() <= before
 
 
-def test_the_pool_is_bounded_and_spares_handles_in_use(tmp_path):
-    paths = [write(tmp_path / f"{n}.h5", x=n) for n in range(MOST_OPEN + 5)]
-    files, before = [LocalFile.at(str(path)) for path in paths], open_files()
-    with opened(files[0]) as first:
-        for file in files[1:]:
-            with opened(file):
-                assert open_files() <= before + MOST_OPEN + 1
-        assert first["x"][()] == 0
-    assert not first
-    for file in files:
-        release(file)
-        h5py.File(file.path, "w").close()
+def test_records_let_go_of_a_compressed_file_too(tmp_path):
+    with h5py.File(tmp_path / "r.h5", "w") as file:
+        for size in (2, 3):
+            file.create_dataset(f"r{size}/x", data=np.ones((size, 4)), compression="gzip")
+    ds = lazyds.open(lazyds.Records(tmp_path / "r.h5"))
+    assert ds.x.values.sum() == 20
+    h5py.File(tmp_path / "r.h5", "w").close()
 
 
-def test_the_pool_notices_a_rewritten_file(tmp_path):
+def test_a_rewritten_file_is_noticed(tmp_path):
     old = LocalFile.at(str(write(tmp_path / "a.h5", x=1)))
     with opened(old) as root:
         assert list(root) == ["x"]
@@ -127,4 +120,3 @@ def test_the_pool_notices_a_rewritten_file(tmp_path):
         assert list(root) == ["y"]
     with pytest.raises(SourceError, match="has changed"), opened(old):
         pass
-    release(new)

@@ -108,7 +108,7 @@ class _Sequential(Column):
 def column_of(workspace: Workspace, variable: Stored) -> Column:
     """The fastest reader of a variable. A ragged one's gives an array of arrays."""
     storage = variable.storage
-    with opened(storage.file, keep=False) as root:
+    with opened(storage.file) as root:
         dataset = root[storage.path]
         direct = None
         if is_verbatim(dataset):

@@ -90,8 +90,8 @@ class Decoded(Column):
             for each in self.storage.backing:
                 if np.diff(rows.searchsorted([each.start, each.stop]))[0]:
                     each.check()
-                    stack.enter_context(opened(each.file, keep=False))
-            yield stack.enter_context(opened(self.storage.file, keep=False))[self.storage.path]
+                    stack.enter_context(opened(each.file))
+            yield stack.enter_context(opened(self.storage.file))[self.storage.path]
 
 
 class Inflated(Decoded):

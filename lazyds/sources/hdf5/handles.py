@@ -1,108 +1,38 @@
-"""Read-only h5py handles, in a bounded pool of each process's own."""
+"""Read-only h5py handles, each of which lasts for one read.
+
+A handle that was kept would be inherited by forked workers, and would stop the user from writing
+the file.
+"""
 
 import contextlib
 import functools
 import os
-import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import h5py
 
-from lazyds.errors import LazydsError, SourceError
-from lazyds.files.local import LocalFile, Stamp
-
-MOST_OPEN = 32
-
-
-@dataclass
-class _Held:
-    handle: h5py.File
-    stamp: Stamp
-    # The pool counts as one user, so a handle that leaves it is closed by its last reader.
-    users: int = 1
-
-    def leave(self) -> None:
-        self.users -= 1
-        if not self.users:
-            self.handle.close()
-
-
-class _Pool:
-    """Handles by path, the least recently used first."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.held: dict[str, _Held] = {}
-
-    def enter(self, file: LocalFile, keep: bool) -> _Held:
-        with self.lock:
-            if file.path in self.held and self.held[file.path].stamp != file.stamp:
-                # HDF5 would give a new handle the metadata that the old one has cached.
-                self.drop(file.path)
-            held = self.held.pop(file.path, None)
-            if held is None:
-                held = _Held(_open(file), file.stamp)
-                # HDF5 shares one open file among handles. To keep ours on one that the user is
-                # writing would put off the end of their `close`.
-                if not keep or held.handle.mode != "r":
-                    return held
-            held.users += 1
-            self.held[file.path] = held
-            if len(self.held) > MOST_OPEN:
-                self.drop(next(iter(self.held)))
-            return held
-
-    def drop(self, path: str) -> None:
-        with self.lock:
-            if held := self.held.pop(path, None):
-                held.leave()
-
-
-_pools: dict[int, _Pool] = {}
-
-
-def _pool() -> _Pool:
-    pid = os.getpid()
-    if pid not in _pools:
-        # After a fork. The parent's lock may be held, and its handles close as they are dropped.
-        _pools.setdefault(pid, _Pool())
-        for other in set(_pools) - {pid}:
-            _pools.pop(other, None)
-    return _pools[pid]
+from lazyds.errors import SourceError
+from lazyds.files.local import LocalFile
 
 
 @contextlib.contextmanager
-def opened(file: LocalFile, *, keep: bool = True) -> Iterator[h5py.File]:
+def opened(file: LocalFile) -> Iterator[h5py.File]:
     """The file, read-only and with the chunk cache off. Keep no h5py object past the block.
 
-    With `keep`, the handle stays open for the next read, until `release`. HDF5's read errors
-    come out as `SourceError`, and so does a change to the file before or during the block.
+    HDF5's read errors come out as `SourceError`, and so does a change to the file before or
+    during the block.
     """
-    pool = _pool()
-    try:
-        file.check()
-    except LazydsError:
-        pool.drop(file.path)
-        raise
-    held = pool.enter(file, keep)
-    try:
-        yield held.handle
-    except Exception as error:
-        # A change explains a failed read better than the failure does.
-        file.check()
-        if type(error) in (OSError, RuntimeError) and getattr(error, "errno", None) is None:
-            raise unreadable(file, error) from error
-        raise
-    finally:
-        with pool.lock:
-            held.leave()
     file.check()
-
-
-def release(file: LocalFile) -> None:
-    """Close this process's handle on a file, as soon as no read is using it."""
-    _pool().drop(file.path)
+    with _open(file) as handle:
+        try:
+            yield handle
+        except Exception as error:
+            # A change explains a failed read better than the failure does.
+            file.check()
+            if type(error) in (OSError, RuntimeError) and getattr(error, "errno", None) is None:
+                raise unreadable(file, error) from error
+            raise
+    file.check()
 
 
 def flush_writers(path: str) -> None:

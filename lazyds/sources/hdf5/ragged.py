@@ -63,7 +63,7 @@ def ragged_of(workspace: Workspace, parts: Sequence[Stored]) -> tuple[Column, Ra
 def _counts(workspace: Workspace, variable: Stored, column: Column) -> Rows:
     storage = variable.storage
     if not variable.fields:
-        with opened(storage.file, keep=False) as root:
+        with opened(storage.file) as root:
             # The format stores a row as its length, a heap's address and an index in that heap.
             address, _ = root.id.get_create_plist().get_sizes()
             entry = np.dtype([("length", "<u4"), ("place", f"V{address + 4}")])
@@ -71,7 +71,7 @@ def _counts(workspace: Workspace, variable: Stored, column: Column) -> Rows:
         if entries is not None:
             return entries.load()["length"].astype(np.int64)
     counts = np.empty(len(column), np.int64)
-    with progress(f"Measuring {storage.label}", len(column), unit="row") as advance:
+    with progress(f"Measuring {storage.label}", len(column), unit=" rows") as advance:
         for start in range(0, len(column), _COUNTING_ROWS):
             rows = column.read(start, min(start + _COUNTING_ROWS, len(column)))
             counts[start : start + len(rows)] = [len(row) for row in rows]

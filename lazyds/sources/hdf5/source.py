@@ -1,16 +1,17 @@
 """The `HDF5` source."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 
 from lazyds.errors import SourceError
 from lazyds.files.local import LocalFile
 from lazyds.files.locate import Checksums, File, Paths, freeze_paths
-from lazyds.files.urls import is_url, redact
+from lazyds.files.urls import is_url
 from lazyds.files.workspace import Workspace
 from lazyds.model.source import Identity
 from lazyds.model.table import Table
+from lazyds.sources.describing import describe
 from lazyds.sources.hdf5.handles import flush_writers
 from lazyds.sources.hdf5.links import Link, linked_digests
 from lazyds.sources.hdf5.stored import dotted
@@ -114,14 +115,7 @@ class HDF5:
         return paths
 
     def __repr__(self) -> str:
-        path = freeze_paths(self.path)
-        shown = [repr(redact(path) if isinstance(path, str) else [*map(redact, path)])]
-        for name in (each.name for each in fields(self)[1:]):
-            if (value := getattr(self, name)) is not None:
-                if name != "keys" and isinstance(value, Mapping):
-                    value = {redact(file): checksum for file, checksum in value.items()}
-                shown.append(f"{name}={list(value) if isinstance(value, tuple) else value!r}")
-        return f"HDF5({', '.join(shown)})"
+        return describe(self)
 
     def __hash__(self) -> int:
         # Mappings have no hash, and equal sources need only agree on what is hashed.

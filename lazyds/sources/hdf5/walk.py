@@ -59,7 +59,7 @@ class Walk:
         self.left_out: dict[str, str] = {}
         self.links: dict[Link, LocalFile] = {}
         self._workspace, self.file, self._follow, self._visited = workspace, file, follow, 0
-        with opened(file, keep=False) as root, self._reach(_Node(file, root), group) as base:
+        with opened(file) as root, self._reach(_Node(file, root), group) as base:
             if base is None or not isinstance(base.obj, h5py.Group):
                 raise SourceError(
                     f"{file.label} has no group {group!r}. It holds {_listing(root)}. Name one of "
@@ -154,7 +154,7 @@ class Walk:
             if kind == h5py.h5l.TYPE_EXTERNAL:
                 name, target = target
                 _, file = self._linked(found.file, name_text(name), "EXT", part)
-                found = _Node(file, stack.enter_context(opened(file, keep=False)))
+                found = _Node(file, stack.enter_context(opened(file)))
             found = self._resolve(found, target, stack, hops)
         return found
 
@@ -242,7 +242,7 @@ class Walk:
                 start = _Node(node.file, dataset.file)
                 if name != ".":
                     link, file = self._linked(node.file, name, "VDS", dataset.name)
-                    start = _Node(file, stack.enter_context(opened(file, keep=False)))
+                    start = _Node(file, stack.enter_context(opened(file)))
                     yield Backing(link, file, *rows)
                 found = self._resolve(start, path, stack, [])
                 if found is None or not isinstance(found.obj, h5py.Dataset):

@@ -3,10 +3,10 @@
 from io import FileIO
 
 import numpy as np
-from PIL import Image
 
 from lazyds.errors import CacheError
 from lazyds.imaging.decode import CHANNELS, check_image, decode_image
+from lazyds.imaging.pictures import square
 from lazyds.model.column import SLAB_BYTES, TEXT, Array, Column, RunColumn
 from lazyds.model.runs import Rows, cut_runs, offsets_of
 from lazyds.sources.images.members import Members, Stage, read_into
@@ -75,19 +75,9 @@ class Pixels(_PerSample):
         files = zip(self.index.each(members), self.index.described(members), strict=True)
         for planes, (data, name) in zip(out, files, strict=True):
             image = decode_image(data, mode=mode, exif_orientation=upright, name=name)
-            pixels = np.frombuffer(_square(image, size).tobytes(), np.uint8)
+            pixels = np.frombuffer(square(image, size).tobytes(), np.uint8)
             planes[...] = pixels.reshape(size, size, channels).transpose(2, 0, 1)
         return out
-
-
-def _square(image: Image.Image, size: int) -> Image.Image:
-    width, height = image.size
-    if width != height:
-        # Halves round to even, as in torchvision. `resize(box=)` would blend in what lies outside.
-        side = min(width, height)
-        left, top = round((width - side) / 2), round((height - side) / 2)
-        image = image.crop((left, top, left + side, top + side))
-    return image.resize((size, size), Image.Resampling.BILINEAR)
 
 
 class Encoded(RunColumn):

@@ -151,7 +151,7 @@ class Listing:
         """List some files and folders, by their paths from `root`. An empty one is `root`."""
         self.scopes.append(Scope(0, "", ""))
         newest = Stamp(0, 0, 0, 0)
-        with progress("Listing", None, unit="files") as advance:
+        with progress("Listing", None, unit=" files") as advance:
             for each in (each for each in inside if "__MACOSX" not in each.split("/")):
                 for name, status in self._walk(root, each, ()):
                     stamp = Stamp.of(status)

@@ -20,7 +20,7 @@ def in_threads(work: Callable[[int], T], items: range, description: str) -> Iter
     batches = deque(items[start : start + _BATCH] for start in range(0, len(items), _BATCH))
     with (
         ThreadPoolExecutor(threads) as pool,
-        progress(description, len(items), unit="files") as advance,
+        progress(description, len(items), unit=" files") as advance,
     ):
         while batches or running:
             while batches and len(running) < 2 * threads:

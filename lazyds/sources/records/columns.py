@@ -17,7 +17,7 @@ from lazyds.model.arrays import Memory, Saved
 from lazyds.model.column import TEXT, Array, Column, RunColumn, Stretch
 from lazyds.model.runs import Rows, cut_runs, group_by, merge_runs, offsets_of
 from lazyds.sources.hdf5.attrs import name_text
-from lazyds.sources.hdf5.handles import opened, release
+from lazyds.sources.hdf5.handles import opened
 from lazyds.sources.records.keys import IN_ATTR
 
 Held: TypeAlias = Memory | Saved
@@ -222,5 +222,3 @@ class Pieces(RunColumn):
     def release(self) -> None:
         for held in (self.pieces, self.place.group_bytes, self.place.group_bounds):
             held.release()
-        for file in self.files.values():
-            release(file)

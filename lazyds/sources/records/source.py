@@ -1,16 +1,16 @@
 """The `Records` source."""
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, asdict, dataclass, fields, replace
+from dataclasses import KW_ONLY, asdict, dataclass, replace
 from typing import Any, Literal
 
 from lazyds.errors import SourceError, warn
 from lazyds.files.local import LocalFile
 from lazyds.files.locate import Checksums, File, Paths, freeze_paths
-from lazyds.files.urls import redact
 from lazyds.files.workspace import Workspace
 from lazyds.model.source import Identity
 from lazyds.model.table import Table
+from lazyds.sources.describing import describe
 from lazyds.sources.hdf5.attrs import read_attrs
 from lazyds.sources.hdf5.handles import flush_writers, opened
 from lazyds.sources.records import index
@@ -112,21 +112,14 @@ class Records:
         return hash((self.path, self.group))
 
     def __repr__(self) -> str:
-        path = freeze_paths(self.path)
-        shown = [repr(redact(path) if isinstance(path, str) else list(map(redact, path)))]
-        for each in fields(self)[1:]:
-            if (value := getattr(self, each.name)) != each.default:
-                if each.name.endswith("checksum") and isinstance(value, Mapping):
-                    value = {redact(name): checksum for name, checksum in value.items()}
-                shown.append(f"{each.name}={value!r}")
-        return f"Records({', '.join(shown)})"
+        return describe(self)
 
 
 def _file_attrs(files: list[LocalFile], group: str) -> dict[str, Any]:
     """The attrs of the root and of the records' group, where all the files agree on them."""
     found = []
     for file in files:
-        with opened(file, keep=False) as handle:
+        with opened(file) as handle:
             found.append({**read_attrs(handle["/"]), **read_attrs(handle[group or "/"])})
     return {
         name: value

@@ -66,7 +66,7 @@ class Survey:
     def key_names(self, record: int) -> list[str]:
         """All the keys of one record, asked for or not."""
         file, at = self.files[self.file_of[record]], self.groups[record]
-        with opened(file, keep=False) as handle:
+        with opened(file) as handle:
             paths = [path for path, _ in Members(handle, file.label).all(handle[at].id, at + b"/")]
         return [name_text(path) for path in paths if path not in _BOOKKEEPING]
 
@@ -75,7 +75,7 @@ def survey_files(files: Sequence[LocalFile], options: Options) -> Survey:
     """Walk the records of each file in the order of their names."""
     survey = Survey(files)
     for number, file in enumerate(files):
-        with opened(file, keep=False) as handle:
+        with opened(file) as handle:
             try:
                 _Walk(survey, number, handle, options).run()
             except KeyError as error:

@@ -1,0 +1,105 @@
+"""Memory maps of a variable's shards, within what the system allows."""
+
+import contextlib
+import mmap
+import os
+import sys
+import weakref
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from lazyds.cache import shards
+from lazyds.cache.layout import Layout
+from lazyds.cache.paging import Paging, disk_activity, will_need
+from lazyds.cache.shards import Receipt
+from lazyds.model.column import Array
+from lazyds.model.runs import Rows
+
+# Linux allows a process 65,530 maps of all kinds.
+_MOST_MAPS = 16384
+_open_maps: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
+
+
+def _map(descriptor: int) -> mmap.mmap:
+    if sys.platform != "win32" and sys.version_info >= (3, 13):
+        return mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ, trackfd=False)
+    return mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+
+
+def _most_maps() -> int:
+    if sys.platform != "win32" and sys.version_info < (3, 13):
+        import resource
+
+        # Each map holds a file descriptor. A negative limit is none.
+        if (files := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) > 0:
+            return min(_MOST_MAPS, files // 4)
+    return _MOST_MAPS
+
+
+class Maps:
+    """One process's maps of one variable. Threads may race to fill it: all write equal values.
+
+    Attributes:
+        addresses: Where in memory each chunk is, or zero while its shard is not mapped.
+        checked: Whether each chunk has passed its CRC check.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self.chunk_bytes = layout, layout.chunk_rows * layout.row_bytes
+        self.addresses = np.zeros(-(-layout.rows // layout.chunk_rows), np.int64)
+        self.checked = np.zeros(len(self.addresses), bool)
+        self._paging = Paging(layout.rows * layout.row_bytes)
+        self._shards: dict[int, tuple[mmap.mmap, Array, int]] = {}
+        self._span: tuple[int, int, Array] | None = None
+
+    def has_room(self) -> bool:
+        # Small variables get room of their own, so that a large one cannot crowd them out.
+        return len(_open_maps) < _most_maps() * (1.5 if self.layout.shards <= 2 else 1)
+
+    def add(self, shard: int, path: str, receipt: Receipt) -> None:
+        """Map a shard, if its size and its footer are as its receipt says."""
+        layout = self.layout
+        with open(path, "rb", buffering=0) as file:
+            shards.check_size(os.fstat(file.fileno()).st_size, receipt)
+            mapping = _map(file.fileno())
+        self._paging.advise(mapping)
+        content = np.frombuffer(mapping, np.uint8)
+        edges = shards.read_footer(layout, shard, content[-shards.footer_bytes(layout) :], receipt)
+        # No address may lie outside the map, whatever the metadata claims.
+        if edges[0] or (np.diff(edges) != self.chunk_bytes + shards.CRC_BYTES).any():
+            raise shards.DamageError("its chunks are not of the size that the metadata says")
+        _open_maps.add(mapping)
+        # Of two threads' maps of one shard, the addresses must only ever be in the one kept.
+        address = self._shards.setdefault(shard, (mapping, content, content.ctypes.data))[2]
+        self.addresses[shard * layout.chunks_per_shard :][: len(edges) - 1] = address + edges[:-1]
+
+    @contextlib.contextmanager
+    def reading(self, numbers: Rows) -> Iterator[None]:
+        """Around a read of some chunks: have them fetched well, if reads are going to the disk."""
+        paging, before = self._paging, disk_activity()
+        if paging.cold:
+            used = int(np.count_nonzero(self.checked)) * self.chunk_bytes
+            paging.review(used, (mapping for mapping, _, _ in list(self._shards.values())))
+        if paging.cold and not paging.in_bulk:
+            for number in np.unique(numbers).tolist():
+                mapping, _, start = self._shards[number // self.layout.chunks_per_shard]
+                offset = int(self.addresses[number]) - start
+                will_need(mapping, offset, self.chunk_bytes + shards.CRC_BYTES)
+        yield
+        paging.cold = disk_activity() != before
+
+    def span(self) -> tuple[int, Array]:
+        """The lowest mapped address, and a view of bytes from there to the end of the last map.
+
+        The view also covers whatever lies between the maps, so only `addresses` may be read
+        through it.
+        """
+        span = self._span
+        if span is None or span[0] != len(self._shards):
+            mapped = list(self._shards.values())
+            _, first, low = min(mapped, key=lambda each: each[2])
+            high = max(address + len(content) for _, content, address in mapped)
+            span = self._span = len(mapped), low, as_strided(first, (high - low,), writeable=False)
+        return span[1], span[2]

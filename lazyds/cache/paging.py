@@ -1,0 +1,72 @@
+"""Telling the kernel how to read mapped shards that are not in its page cache yet."""
+
+import contextlib
+import mmap
+import sys
+from collections.abc import Iterable
+
+import psutil
+
+_HUGE_PAGE_BYTES = 2 << 20
+# Reading all of a variable may cost this much, and this many times what has been asked of it.
+_FREE_BYTES = 2 << 30
+_AMPLIFICATION = 32
+
+
+class Paging:
+    """Chooses between two ways to read one variable from the disk.
+
+    In bulk, each page fault reads megabytes around it, at the disk's sequential rate. That is best
+    for an epoch over data that fits in memory, and ruinous otherwise. The other way asks for just
+    the chunks of each batch, all at once so that their reads overlap.
+
+    Attributes:
+        cold: Whether the last read went to the disk.
+        in_bulk: Which way is in use.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size, self.cold, self.in_bulk = size, False, False
+        self._may_bulk = sys.platform == "linux" and size < psutil.virtual_memory().available / 2
+        self._faults = 0
+        self.review(0, ())
+
+    def review(self, used: int, mappings: Iterable[mmap.mmap]) -> None:
+        """Choose again, now that `used` of the variable's bytes have been read."""
+        if self.in_bulk:
+            # A container's limit on memory shows only as pages that are read again and again.
+            self._may_bulk = (
+                disk_activity()[0] - self._faults < 2 * self.size / _HUGE_PAGE_BYTES + 999
+            )
+        wanted = self._may_bulk and self.size < _FREE_BYTES + _AMPLIFICATION * used
+        if wanted != self.in_bulk:
+            self.in_bulk, self._faults = wanted, disk_activity()[0]
+            for mapping in mappings:
+                self.advise(mapping)
+
+    def advise(self, mapping: mmap.mmap) -> None:
+        if sys.platform == "linux":
+            # A kernel without huge pages refuses, and reads ahead by its own rule.
+            with contextlib.suppress(OSError):
+                mapping.madvise(mmap.MADV_HUGEPAGE if self.in_bulk else mmap.MADV_NOHUGEPAGE)
+
+
+if sys.platform == "win32":
+
+    def disk_activity() -> tuple[int, int]:
+        return 0, 0
+
+    def will_need(mapping: mmap.mmap, start: int, length: int) -> None:
+        """Windows has no `madvise`."""
+
+else:
+    import resource
+
+    def disk_activity() -> tuple[int, int]:
+        """This process's major page faults, and the blocks that it has read."""
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        return usage.ru_majflt, usage.ru_inblock
+
+    def will_need(mapping: mmap.mmap, start: int, length: int) -> None:
+        slack = start % mmap.PAGESIZE
+        mapping.madvise(mmap.MADV_WILLNEED, start - slack, length + slack)

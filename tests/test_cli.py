@@ -1,0 +1,111 @@
+import json
+import subprocess
+import sys
+
+import h5py
+import numpy as np
+import pytest
+
+import lazyds
+from lazyds.cli import main
+from tests.images.making import pictures, write_tar
+from tests.making import flip_byte, numbered, run_python, shard_files, where, write_h5
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*args, status=0):
+        assert main(list(map(str, args))) == status
+        captured = capsys.readouterr()
+        return json.loads(captured.out) if "--json" in args else captured.out + captured.err
+
+    return run
+
+
+@pytest.fixture
+def tar(tmp_path):
+    write_tar(tmp_path / "set.tar", pictures(["a/1.png", "b/2.png", "b/3.png"]))
+    return tmp_path / "set.tar"
+
+
+def test_importing_lazyds_imports_nothing_optional():
+    code = "import sys, lazyds.cli; print({'torch', 'matplotlib', 'pint'} & {*sys.modules})"
+    assert run_python(code) == "set()"
+
+
+def test_the_demo_skips_its_rebuilds_and_leaves_nothing(cache_dir):
+    command = [sys.executable, "-m", "lazyds", "demo"]
+    shown = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert shown.count("the rebuild was skipped") == shown.count("equals(ds)\nTrue") == 2
+    assert not list(cache_dir.iterdir())
+
+
+def test_build_and_info_say_why(run, tar):
+    assert "would be built: no cache of it exists yet" in run("info", tar, "--size", 8)
+    built = run("build", tar, "--size", 8, "--json")
+    assert built["location"] == lazyds.materialize(lazyds.Images(tar, size=8)).encoding["source"]
+    assert "Reusing" in run("build", tar, "--size", 8)
+    report = run("info", tar, "--size", 8, "--json")
+    assert report["status"]["cached"] and report["cache"]["checksum"] == built["checksum"]
+    assert report["variables"]["image"]["shape"] == [3, 3, 8, 8]
+    assert "option size differs (was 8, now 9)" in run("info", tar, "--size", 9)
+    assert "option mode differs" in run("info", tar, "--size", 8, "--option", "mode=L")
+    assert "set.tar sha256:" in run("info", built["location"])
+    assert "set.tar" in run("ls")
+
+
+def test_info_shows_lineage(run, tmp_path):
+    cached = lazyds.materialize(lazyds.open(numbered(tmp_path / "a.h5")) * 2)
+    shown = run("info", where(cached))
+    assert "x = read > mul" in shown and "from HDF5 a" in shown
+
+
+def test_export_and_its_check(run, tar, tmp_path, cache_dir):
+    out = tmp_path / "ILSVRC8.hdf5"
+    run("export", tar, "--size", 8, "-o", out)
+    with h5py.File(out) as file:
+        assert file["imgs"].shape == (3, 3, 8, 8) and file["labels"][...].tolist() == [0, 1, 1]
+    run("info", out, "--resolution", 8, "--classes", 2)
+    assert "FAILED" in run("info", out, "--resolution", 128, status=1)
+    assert len(run("info", out, "--classes", 1, "--json", status=1)["problems"]) == 1
+    assert not list(cache_dir.glob("stages/checksum/ILSVRC8*"))
+
+
+def test_verify(run, tmp_path):
+    cached = lazyds.materialize(numbered(tmp_path / "a.h5"))
+    assert "is sound" in run("verify", where(cached))
+    flip_byte(shard_files(cached, "x")[0], 3)
+    assert "x/c.0.0: a chunk fails" in run("verify", where(cached), status=1)
+    assert list(run("verify", where(cached), "--json", status=1)["problems"]) == ["x/c.0.0"]
+
+
+def test_moments(run, tar, tmp_path):
+    torch, models = pytest.importorskip("torch"), pytest.importorskip("torchvision.models")
+    torch.manual_seed(0)
+    torch.save(models.inception_v3(init_weights=False).state_dict(), tmp_path / "weights.pt")
+    flags = "--size", 32, "--weights", tmp_path / "weights.pt", "-o", tmp_path / "out.npz"
+    assert run("moments", tar, *flags, "--json")["images"] == 3
+    with np.load(tmp_path / "out.npz") as saved:
+        assert saved["mu"].shape == (2048,) and saved["sigma"].shape == (2048, 2048)
+
+
+def test_mistakes_get_one_line_and_no_traceback(run, tmp_path):
+    path = write_h5(tmp_path / "a.h5", x=[1])
+    for args, message in (
+        (("info", tmp_path / "none.h5"), "does not exist"),
+        (("build", path, "--size", 8), "HDF5 has no option 'size'"),
+        (("build", path, "--keys", "y"), "'x'"),
+        (("verify", tmp_path), "not a lazyds cache"),
+    ):
+        last = run(*args, status=1).splitlines()[-1]
+        assert last.startswith("lazyds: error: ") and message in last
+    with pytest.raises(SystemExit, match="2"):
+        main(["prune", "--older-than", "30"])
+
+
+def test_names_cannot_steer_the_terminal(run, tmp_path):
+    write_h5(tmp_path / "\x1b[2J.h5", **{"\x1b[31mred": [1]})
+    shown = "".join(run(command, tmp_path / "\x1b[2J.h5") for command in ("build", "info")) + run(
+        "ls"
+    )
+    assert "\x1b" not in shown and r"\x1b[31mred" in shown
