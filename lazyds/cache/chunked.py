@@ -77,7 +77,8 @@ class Chunked(Column):
             return self._take_text(numbers.tolist(), within.tolist())
         groups = dict(group_by(numbers))
         for number, chunk in self._recurring(groups):
-            out[groups[number]] = chunk[within[groups[number]]]
+            at = groups[number]
+            out[at] = chunk if len(chunk) == 1 else chunk[within[at]]
         return out
 
     def long_runs(self, starts: Rows, counts: Rows) -> Array:

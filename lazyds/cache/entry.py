@@ -136,7 +136,7 @@ def _difference(root: Store, recipe: Recipe) -> str:
 
 
 def _comparable(old: dict[str, Any], new: dict[str, Any]) -> bool:
-    """Whether one could be an earlier form of the other. All that one source gives shares a name."""
+    """Whether one could be an earlier form of the other. A source's derivations share a name."""
     if "computation" in new:
         return bool(old["content"] == new["content"] or old["keys"] == new["keys"])
     return bool(old["options"].get("source") == new["options"].get("source"))

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from lazyds.errors import ChecksumError, SourceError
@@ -83,10 +84,15 @@ def hash_file(file: LocalFile, like: str) -> str:
 
 
 def _blocks(file: LocalFile) -> Iterator[memoryview]:
-    buffer = memoryview(bytearray(min(BLOCK_BYTES, file.stamp.size + 1)))
-    with file.open() as handle:
-        while size := handle.readinto(buffer):
-            yield buffer[:size]
+    """A file's bytes. The next block is read while the caller hashes this one."""
+    size = min(4 * BLOCK_BYTES, file.stamp.size + 1)
+    current, spare = memoryview(bytearray(size)), memoryview(bytearray(size))
+    with file.open() as handle, ThreadPoolExecutor(1) as reader:
+        filled = handle.readinto(current)
+        while filled:
+            following = reader.submit(handle.readinto, spare)
+            yield current[:filled]
+            filled, current, spare = following.result(), spare, current
 
 
 def _new(algorithm: str) -> Any:

@@ -48,7 +48,7 @@ def detect(
 
 
 def _holds_records(local: LocalFile) -> bool:
-    """Whether a file has modelforge's tags, or more groups of one pattern than splits would make."""
+    """Whether a file has modelforge's tags, or more alike groups than splits would make."""
     with opened(local) as file:
         groups = [file.get(name) for name in itertools.islice(file, 4)]
         if not groups or not all(isinstance(group, h5py.Group) for group in groups):

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 
 from lazyds.model.batches import read_batch
 from lazyds.model.selection import as_rows
-from lazyds.torch.memory import held_in_memory
+from lazyds.torch.memory import held_in_memory, recycle_batches
 from lazyds.torch.presenting import Augment, Decode, Presenter, Transform, adapted_table
 
 
@@ -44,6 +44,7 @@ class MapDataset(Dataset[Any]):
         self._presenter = Presenter(ds, table, decode, augment, transform, as_tuple)
         self._table = held_in_memory(table) if in_memory else table
         self._length = len(table)
+        recycle_batches()
 
     def __len__(self) -> int:
         return self._length

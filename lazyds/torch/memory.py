@@ -1,4 +1,4 @@
-"""Data in RAM that all of a loader's workers share."""
+"""The adapters' use of RAM: data that all workers share, and batches that are recycled."""
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -14,6 +14,15 @@ from lazyds.model.loading import load_table, usable_cores
 from lazyds.model.selection import narrowed
 from lazyds.model.table import Table
 from lazyds.progress import format_bytes, progress
+
+
+def recycle_batches() -> None:
+    """Have the memory of batches that the user has let go of serve the next ones.
+
+    glibc returns such memory to the system, and faulting it in again costs a fifth of a read. But
+    it keeps up to twice the largest block that it has seen freed, if that is under 32 MiB.
+    """
+    np.empty((32 << 20) - (64 << 10), np.uint8)
 
 
 def held_in_memory(table: Table) -> Table:

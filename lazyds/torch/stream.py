@@ -24,7 +24,7 @@ from lazyds.model.runs import Rows
 from lazyds.model.table import Table
 from lazyds.torch.collation import collate
 from lazyds.torch.devices import Mover
-from lazyds.torch.memory import held_in_memory
+from lazyds.torch.memory import held_in_memory, recycle_batches
 from lazyds.torch.order import Epoch
 from lazyds.torch.position import Cursor, Remainder, Share
 from lazyds.torch.prefetch import Pass
@@ -108,6 +108,7 @@ class StreamDataset(IterableDataset[Any]):
         self._data = _identify(table) if in_memory else None
         self._table = held_in_memory(table) if in_memory else table
         self._cursor = Cursor()
+        recycle_batches()
         self._consumed = 0
         # A worker's own epoch, start and batches given. Only a stateful loader asks for them.
         self._in_worker: list[int] | None = None
