@@ -1,6 +1,7 @@
 """Files on this machine, tied to the state in which lazyds first saw them."""
 
 import os
+import stat
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -50,7 +51,14 @@ class LocalFile:
     def at(cls, path: str, label: str | None = None) -> Self:
         """The file at `path`, as it is now."""
         with _explained(label or path):
-            stamp = Stamp.of(os.stat(path))
+            status = os.stat(path)
+        # Opening a pipe would wait for ever, and its bytes can be read only once.
+        if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
+            raise SourceError(
+                f"{label or path} is a pipe or a device, and lazyds reads files by offset. Save "
+                "its content to a file, and name that."
+            )
+        stamp = Stamp.of(status)
         stamp.settle()
         return cls(path, label or path, stamp)
 

@@ -206,6 +206,14 @@ def test_a_witnessed_state_may_not_change():
         workspace.witness("b")
 
 
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_refused_and_not_waited_for(tmp_path):
+    os.mkfifo(tmp_path / "a.h5")
+    for action in (fetch, digest):
+        with pytest.raises(SourceError, match="is a pipe"):
+            action(tmp_path / "a.h5")
+
+
 def test_a_folder_cannot_be_fetched(tmp_path):
     for action in (fetch, digest):
         with pytest.raises(SourceError, match="is a folder"):
