@@ -182,6 +182,8 @@ def test_images_and_labels_that_lack_the_other(flat):
         ("label\na\nb\nc\n", "lists 4 classes.* 3 images"),
         ("", "lists 0 classes"),
         ("v_1,a,7\nv 2,b,8\nv_10,c,9\n", "2 columns beside"),
+        ("v_1.JPEG -1 1\nv 2.JPEG 1 1\nv_10.JPEG 1 -1\n", "2 columns beside"),
+        ("v_1.JPEG a 0 9\nv 2.JPEG a 3 7\nv_10.JPEG b 1 8\n", "3 columns beside"),
         ("v_1,a\nv_1.JPEG,b\n", "two classes"),
         ("v_1,65\nv 2,n/a\nv_10,7\n", "mostly numbers.*'n/a'"),
         ("v_1,1.200\nv 2,3\nv_10,7\n", "mostly numbers.*'1.200'"),

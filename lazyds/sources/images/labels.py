@@ -20,6 +20,7 @@ Labels: TypeAlias = Mapping[str, str | int] | Sequence[str | int] | PathLike
 _CLASS_HEADINGS = {"label", "labels", "class", "target", "category"}
 # Kaggle's table for ImageNet follows each class with its boxes.
 _KAGGLE_HEADING = "predictionstring"
+_NUMBERS_AT_END = re.compile(r"(^|\s)-?[\d.]+\s+-?[\d.]+$")
 _AMBIGUOUS = -1
 _PROBED_LINES = 200
 
@@ -141,7 +142,11 @@ def _split(lines: Sequence[str], separator: str) -> list[list[str]]:
     if separator == " ":
         # Names may hold spaces, so one with a suffix is taken whole.
         pattern = re.compile(r"""\s*"?(.+?\.\w+|\S+?)"?\s+"?(.*?)"?\s*""")
-        return [list(m.groups()) if (m := pattern.fullmatch(line)) else [line] for line in lines]
+        pairs = [list(m.groups()) if (m := pattern.fullmatch(line)) else [line] for line in lines]
+        # So may classes, but two numbers at the end are columns, such as a box or attributes.
+        if any(_NUMBERS_AT_END.search(cell) for pair in pairs for cell in pair[1:]):
+            return [[name, *"".join(rest).split()] for name, *rest in pairs]
+        return pairs
     rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     return [[cell.strip() for cell in row] for row in rows]
 
