@@ -1,3 +1,5 @@
+import hashlib
+import itertools
 import json
 import subprocess
 import sys
@@ -5,6 +7,7 @@ import sys
 import h5py
 import numpy as np
 import pytest
+from PIL import Image
 
 import lazyds
 from lazyds.cli import main
@@ -54,6 +57,14 @@ def test_build_and_info_say_why(run, tar):
     assert "set.tar" in run("ls")
 
 
+def test_a_declared_checksum_finds_the_cache_without_the_file(run, tmp_path):
+    path = write_h5(tmp_path / "a.h5", x=[1])
+    args = "build", path, "--checksum", f"md5:{hashlib.md5(path.read_bytes()).hexdigest()}", "-q"
+    built = run(*args)
+    path.unlink()
+    assert run(*args) == built
+
+
 def test_info_shows_lineage(run, tmp_path):
     cached = lazyds.materialize(lazyds.open(numbered(tmp_path / "a.h5")) * 2)
     shown = run("info", where(cached))
@@ -93,14 +104,86 @@ def test_mistakes_get_one_line_and_no_traceback(run, tmp_path):
     path = write_h5(tmp_path / "a.h5", x=[1])
     for args, message in (
         (("info", tmp_path / "none.h5"), "does not exist"),
-        (("build", path, "--size", 8), "HDF5 has no option 'size'"),
         (("build", path, "--keys", "y"), "'x'"),
         (("verify", tmp_path), "not a lazyds cache"),
     ):
         last = run(*args, status=1).splitlines()[-1]
         assert last.startswith("lazyds: error: ") and message in last
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        "prune --older-than 30",
+        "info a.h5 --shard-bytes 0",
+        "build a.h5 --shard-bytes x",
+        "build a.h5 --storage-options 3",
+        "info a.h5 --classes 0",
+        "export a.h5 -o b.h5 --chunk-rows -1",
+    ],
+)
+def test_flags_with_bad_values_are_bad_usage(args):
     with pytest.raises(SystemExit, match="2"):
-        main(["prune", "--older-than", "30"])
+        main(args.split())
+
+
+@pytest.mark.parametrize(
+    ("kind", "option", "message"),
+    [
+        ("hdf5", "size=8", "HDF5 has no option 'size'"),
+        ("hdf5", "keys=3", "keys must be"),
+        ("hdf5", "group=3", "group must be"),
+        ("records", "keys=3", "keys must be"),
+        ("records", "group=3", "group must be"),
+        ("images", "suffixes=3", "suffixes must be"),
+        ("images", "sidecars=no", "sidecars must be"),
+        ("images", "exif_orientation=off", "exif_orientation must be"),
+        ("cifar", "seed=None", "seed must be"),
+        ("cifar", "validation_fraction=half", "CIFAR cannot take"),
+    ],
+)
+def test_options_that_do_not_fit_are_bad_usage(run, tar, kind, option, message):
+    assert message in run("build", tar, "--kind", kind, "--option", option, status=2)
+
+
+def test_options_may_be_written_as_in_python(run, tar):
+    flags = "--option", "exif_orientation=False", "--option", "labelling=None", "--json"
+    expected = lazyds.materialize(lazyds.Images(tar, labelling=None))
+    assert run("build", tar, *flags)["location"] == str(where(expected))
+
+
+def test_export_writes_chosen_variables_as_they_are(run, tar, tmp_path):
+    run("export", tar, "--variables", "name, label", "-o", tmp_path / "out.h5")
+    with h5py.File(tmp_path / "out.h5") as file:
+        assert list(file) == ["name", "label"] and file["name"][0] == b"a/1.png"
+
+
+def test_loose_images_are_found_and_never_overwritten(run, tmp_path):
+    first = tmp_path / "set" / "a" / "1.png"
+    first.parent.mkdir(parents=True)
+    Image.new("RGB", (4, 4)).save(first)
+    content = first.read_bytes()
+    assert run("info", tmp_path / "set/*/*.png", "--json")["samples"] == 1
+    export = "export", tmp_path / "set", "--size", 4, "-o"
+    assert "comes from" in run(*export, first, status=1) and first.read_bytes() == content
+    for _ in range(2):
+        run(*export, tmp_path / "set" / "out.h5")
+
+
+@pytest.mark.parametrize(
+    ("groups", "arrays", "samples"),
+    [
+        (["a", "b"], {"atomic_numbers": [8, 1], "positions": np.zeros((5, 2, 3))}, 10),
+        (["dev", "extra", "test", "train"], {"x": np.zeros(5)}, 5),
+        (["a", "b"], {"species": np.zeros(5), "x": np.zeros((5, 3))}, 5),
+    ],
+)
+@pytest.mark.parametrize("parent", ["/", "data"])
+def test_molecules_are_records_and_splits_are_not(run, tmp_path, groups, arrays, samples, parent):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for group, name in itertools.product(groups, arrays):
+            file[f"{parent}/{group}/{name}"] = arrays[name]
+    assert run("info", tmp_path / "a.h5", "--group", parent, "--json")["samples"] == samples
 
 
 def test_names_cannot_steer_the_terminal(run, tmp_path):

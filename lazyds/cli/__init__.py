@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from lazyds.cli import building, demo, housekeeping, info
+from lazyds.cli import arguments, building, demo, housekeeping, info
 from lazyds.errors import LazydsError
 from lazyds.progress import printable, showing
 
@@ -31,6 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         with showing(False if args.quiet else None), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _report("warning", message)
             return int(args.run(args) or 0)
+    except arguments.UsageError as error:
+        _report("error", error)
+        return 2
     except (LazydsError, ValueError, OSError, ImportError) as error:
         _report("error", error)
         return 1

@@ -1,16 +1,17 @@
 """The arguments that several commands share, and what they stand for."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import xarray as xr
+from dask.utils import parse_bytes
 
 from lazyds import opening
 from lazyds.cache.stored import Stored
-from lazyds.errors import SourceError
 from lazyds.files.workspace import Workspace
 from lazyds.model.source import Source
 from lazyds.sources.detect import KINDS, detect
@@ -26,6 +27,11 @@ _SOURCE_FLAGS = (
     "checksum",
     "unpacked_checksum",
 )
+_PYTHON_WORDS = {"True": True, "False": False, "None": None}
+
+
+class UsageError(Exception):
+    """Arguments that parse, but do not fit the source that they are for."""
 
 
 def add_command(
@@ -38,7 +44,7 @@ def add_command(
     parser.set_defaults(run=run)
     parser.add_argument("--cache-dir", help="default: $LAZYDS_CACHE, then the user cache folder")
     parser.add_argument(
-        "--storage-options", type=json.loads, metavar="JSON", help="for fsspec, with URLs"
+        "--storage-options", type=_json_object, metavar="JSON", help="for fsspec, with URLs"
     )
     parser.add_argument("-q", "--quiet", action="store_true", help="no progress and no log lines")
     if reports:
@@ -50,9 +56,9 @@ def add_source(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", nargs="+", help="a cache, or a source's files, folder, glob or URL")
     group = parser.add_argument_group("source options")
     group.add_argument("--kind", choices=KINDS, help="default: told from the file")
-    group.add_argument("--keys", type=lambda text: text.split(","), help="HDF5 names, with commas")
+    group.add_argument("--keys", type=names, help="HDF5 names, with commas")
     group.add_argument("--group", help="the HDF5 group to read")
-    group.add_argument("--size", type=int, help="crop and resize images to this square")
+    group.add_argument("--size", type=count, help="crop and resize images to this square")
     group.add_argument("--class-map", metavar="FILE", help="the classes' numbers")
     group.add_argument("--labels", metavar="FILE", help="each image's class, for a flat archive")
     group.add_argument(
@@ -72,7 +78,7 @@ def add_source(parser: argparse.ArgumentParser) -> None:
 
 def add_cache_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--compression", choices=("zstd",))
-    parser.add_argument("--shard-bytes", metavar="SIZE", help="such as 256MiB")
+    parser.add_argument("--shard-bytes", type=_shard_bytes, metavar="SIZE", help="such as 256MiB")
 
 
 def workspace_of(args: argparse.Namespace) -> Workspace:
@@ -82,27 +88,29 @@ def workspace_of(args: argparse.Namespace) -> Workspace:
 def source_of(args: argparse.Namespace) -> Source | Stored:
     """The source or the cache that the arguments describe."""
     path = args.path[0] if len(args.path) == 1 else args.path
-    options = {name: getattr(args, name) for name in _SOURCE_FLAGS} | dict(args.option)
-    options = {
-        name: value
-        for name, value in options.items()
-        if value is not None or name in dict(args.option)
-    }
+    flags = {name: getattr(args, name) for name in _SOURCE_FLAGS}
+    options = {name: value for name, value in flags.items() if value is not None}
+    options.update(args.option)
     if isinstance(path, str) and (stored := opening.find_stored(path, args.storage_options)):
         if options:
-            raise SourceError(
+            raise UsageError(
                 f"{path} is a cache, so the source options {list(options)} do not apply."
             )
         return stored
-    checksums = options.get("checksum"), options.get("unpacked_checksum")
-    kind = KINDS[args.kind] if args.kind else detect(path, workspace_of(args), *checksums)
+    hints = options.get("checksum"), options.get("unpacked_checksum"), args.group
+    kind = KINDS[args.kind] if args.kind else detect(path, workspace_of(args), *hints)
     known = [field.name for field in dataclasses.fields(kind) if field.name != "path"]
     if unknown := [name for name in options if name not in known]:
-        raise SourceError(
+        raise UsageError(
             f"{kind.__name__} has no option {unknown[0]!r}. It has {known}; --kind chooses "
             "another kind of source."
         )
-    source: Source = kind(path, **options)
+    try:
+        source: Source = kind(path, **options)
+    except ValueError as error:
+        raise UsageError(error) from None
+    except TypeError as error:
+        raise UsageError(f"{kind.__name__} cannot take these arguments: {error}.") from None
     return source
 
 
@@ -112,6 +120,31 @@ def dataset_of(args: argparse.Namespace, found: Source | Stored) -> xr.Dataset:
     return opening.open(found, cache_dir=args.cache_dir, storage_options=args.storage_options)
 
 
+def names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _shard_bytes(text: str) -> int:
+    with contextlib.suppress(ValueError):
+        if (size := int(parse_bytes(text))) > 0:
+            return size
+    raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 256MiB")
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    # The text is not shown, since it may hold a password.
+    raise argparse.ArgumentTypeError('give a JSON object, such as {"anon": true}')
+
+
 def _option(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
@@ -119,4 +152,4 @@ def _option(text: str) -> tuple[str, Any]:
     try:
         return name, json.loads(value)
     except ValueError:
-        return name, value
+        return name, _PYTHON_WORDS.get(value, value)

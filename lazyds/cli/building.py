@@ -24,8 +24,11 @@ def register(commands: arguments.Commands) -> None:
     parser = arguments.add_command(commands, export)
     arguments.add_source(parser)
     parser.add_argument("-o", "--output", required=True, help="the HDF5 file to write")
+    parser.add_argument(
+        "--variables", type=arguments.names, metavar="A,B", help="write just these, as they are"
+    )
     parser.add_argument("--compression", choices=("lzf", "gzip"))
-    parser.add_argument("--chunk-rows", type=int, help="rows in each HDF5 chunk")
+    parser.add_argument("--chunk-rows", type=arguments.count, help="rows in each HDF5 chunk")
     parser.add_argument(
         "--legacy-darkening", action="store_true", help="lower values 1 to 63 by one, as BigGAN did"
     )
@@ -35,7 +38,7 @@ def register(commands: arguments.Commands) -> None:
     parser.add_argument("-o", "--output", required=True, help="the .npz file to write")
     parser.add_argument("--weights", metavar="FILE", help="Inception's, in place of the download")
     parser.add_argument("--against", metavar="NPZ", help="also give the Frechet distance to these")
-    parser.add_argument("--batch-size", type=int, default=64)
+    parser.add_argument("--batch-size", type=arguments.count, default=64)
     parser.add_argument("--device", help="such as cuda")
     parser.add_argument("--force", action="store_true", help="compute even if the result is cached")
 
@@ -93,6 +96,7 @@ def export(args: argparse.Namespace) -> None:
         path = to_hdf5(
             ds,
             args.output,
+            keys=args.variables,
             compression=args.compression,
             chunk_rows=args.chunk_rows,
             legacy_darkening=args.legacy_darkening,

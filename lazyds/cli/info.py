@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import xarray as xr
-from dask.utils import parse_bytes
 
 from lazyds.cache.attrs import plain
 from lazyds.cache.entry import look_up
@@ -26,8 +25,12 @@ def register(commands: arguments.Commands) -> None:
     parser = arguments.add_command(commands, info, reports=True)
     arguments.add_source(parser)
     arguments.add_cache_options(parser)
-    parser.add_argument("--resolution", type=int, help="fail unless images are this size")
-    parser.add_argument("--classes", type=int, help="fail unless labels are in range(CLASSES)")
+    parser.add_argument(
+        "--resolution", type=arguments.count, help="fail unless images are this size"
+    )
+    parser.add_argument(
+        "--classes", type=arguments.count, help="fail unless labels are in range(CLASSES)"
+    )
     parser.add_argument(
         "--no-status", action="store_true", help="do not look for the cache, which may take a hash"
     )
@@ -53,8 +56,7 @@ def info(args: argparse.Namespace) -> int:
 
 def _status(args: argparse.Namespace, source: Source) -> tuple[Stored | None, dict[str, Any]]:
     root = open_store(cache_location(args.cache_dir), args.storage_options)
-    shard_bytes = args.shard_bytes and parse_bytes(args.shard_bytes)
-    request = Request(root, arguments.workspace_of(args), args.compression, shard_bytes)
+    request = Request(root, arguments.workspace_of(args), args.compression, args.shard_bytes)
     stored, reason = look_up(root, request.recipe_of(source))
     return stored, {"cached": stored is not None, "reason": reason}
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
+import h5py
 import xarray as xr
 
 from lazyds import progress as reports
@@ -93,6 +94,10 @@ def _is_source(target: Path, ds: xr.Dataset, table: Table) -> bool:
     paths += [str(each["source"]) for each in encodings if "source" in each]
     paths += ds.encoding.get("source_files", [])
     if any(os.path.exists(path) and target.samefile(path) for path in paths):
+        return True
+    # Of a folder of images, only the folder is known. An earlier export may lie in it.
+    folders = [os.path.realpath(path) for path in paths if os.path.isdir(path)]
+    if any(map(target.is_relative_to, folders)) and not h5py.is_hdf5(target):
         return True
     # A cache knows its sources only by name and size.
     listed = table.attrs.get("sources")

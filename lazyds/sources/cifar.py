@@ -19,6 +19,7 @@ from lazyds.model.runs import Rows
 from lazyds.model.source import Identity
 from lazyds.model.table import SAMPLE, Field, Table
 from lazyds.model.views import Selected
+from lazyds.sources.checking import check_choice, check_whole
 from lazyds.sources.describing import describe
 from lazyds.sources.images import tar
 from lazyds.sources.images.members import Stage, read_into
@@ -90,14 +91,15 @@ class CIFAR:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", os.fspath(self.path))
-        if self.split not in ("train", "validation", "test"):
-            raise ValueError(f"split must be 'train', 'validation' or 'test', not {self.split!r}.")
+        check_choice("split", self.split, ("train", "validation", "test"))
+        # With no seed, the two splits would each be drawn afresh, and overlap.
+        check_whole("seed", self.seed, 0, 2**32 - 1)
         if not 0 <= self.validation_fraction < 1:
-            raise ValueError(
+            raise SourceError(
                 f"validation_fraction must be from 0 to below 1, not {self.validation_fraction!r}."
             )
         if self.split == "validation" and not self.validation_fraction:
-            raise ValueError(
+            raise SourceError(
                 "CIFAR has no validation set of its own. Give validation_fraction, such as 0.1, "
                 "here and for split='train'."
             )

@@ -4,18 +4,20 @@ import itertools
 import os
 import re
 import tarfile
+from functools import partial
 from typing import Any
 
 import h5py
 
 from lazyds.errors import SourceError
 from lazyds.files.local import LocalFile
-from lazyds.files.locate import Checksums, Paths
+from lazyds.files.locate import Checksums, File, Paths
 from lazyds.files.workspace import Workspace
 from lazyds.sources.cifar import CIFAR
 from lazyds.sources.hdf5 import HDF5
 from lazyds.sources.hdf5.handles import opened
 from lazyds.sources.images import Images
+from lazyds.sources.images.listing import SUFFIXES
 from lazyds.sources.records import Records
 
 KINDS: dict[str, type[Any]] = {"hdf5": HDF5, "records": Records, "images": Images, "cifar": CIFAR}
@@ -25,21 +27,34 @@ _CIFAR = re.compile(r"cifar-(10-batches-py|100?-python)(\.tar(\.gz)?)?")
 
 
 def detect(
-    path: Paths, workspace: Workspace, checksum: Checksums = None, unpacked: Checksums = None
+    path: Paths,
+    workspace: Workspace,
+    checksum: Checksums = None,
+    unpacked: Checksums = None,
+    group: str | None = None,
 ) -> type[Any]:
     """The kind of source that reads a path. Its first file decides: by name, or else by bytes."""
     first = workspace.find(path, checksum, unpacked)[0]
     if _CIFAR.fullmatch(first.name):
         return CIFAR
-    if os.path.isdir(first.location) or _TAR.fullmatch(first.name):
+    is_image = first.name.lower().endswith(SUFFIXES)
+    if is_image or _TAR.fullmatch(first.name) or os.path.isdir(first.location):
         return Images
+    look = partial(_kind_by_bytes, workspace, first, group or "/")
+    if not first.declared:
+        return KINDS[look()]
+    # With a declared checksum, finding the cache must take neither the file nor the network.
+    return KINDS[workspace.remember("kind", first.name, [first.declared, group], look)]
+
+
+def _kind_by_bytes(workspace: Workspace, first: File, group: str) -> str:
     local = workspace.fetch(first)
     if h5py.is_hdf5(local.path):
-        return Records if _holds_records(local) else HDF5
+        return "records" if _holds_records(local, group) else "hdf5"
     with local.open() as file:
         head = file.read(16)
     if tarfile.is_tarfile(local.path):
-        return Images
+        return "images"
     found = f"it starts with {head!r}" if head else "it is empty"
     raise SourceError(
         f"{first.label} is neither an HDF5 file nor a tar archive: {found}. Check that it was "
@@ -47,13 +62,30 @@ def detect(
     )
 
 
-def _holds_records(local: LocalFile) -> bool:
-    """Whether a file has modelforge's tags, or more alike groups than splits would make."""
+def _holds_records(local: LocalFile, path: str) -> bool:
+    """Whether a group has modelforge's tags, molecules, or more alike groups than splits make."""
     with opened(local) as file:
-        groups = [file.get(name) for name in itertools.islice(file, 4)]
+        root = file.get(path)
+        if not isinstance(root, h5py.Group):
+            return False
+        groups = [root.get(name) for name in itertools.islice(root, 4)]
         if not groups or not all(isinstance(group, h5py.Group) for group in groups):
             return False
         if "n_configs" in groups[0] or "grouped_n_configs" in groups[0]:
             return True
+        if all(map(_is_molecule, groups)):
+            return True
+        # As records, the test set would be joined to the training set.
+        if "train" in root:
+            return False
         shared = set.intersection(*map(set, groups))
         return len(groups) == 4 and any(isinstance(groups[0].get(n), h5py.Dataset) for n in shared)
+
+
+def _is_molecule(group: h5py.Group) -> bool:
+    """Whether a group has A atomic numbers and an array of shape (C, A, 3), as in SPICE and ANI."""
+    atoms = group.get("atomic_numbers", group.get("species"))
+    if not isinstance(atoms, h5py.Dataset) or atoms.ndim != 1:
+        return False
+    shapes = (getattr(each, "shape", None) or () for each in group.values())
+    return any(shape[1:] == (len(atoms), 3) for shape in shapes)

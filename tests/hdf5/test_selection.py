@@ -66,8 +66,8 @@ def test_the_cache_follows_keys_and_group_but_not_their_order(nested):
         ({"group": "train/x"}, "no group 'train/x'"),
         ({"keys": ["train/x", "test/x"]}, "4 rows in 'train.x'; 3 rows in 'test.x'"),
         ({}, "unequal lengths.*group="),
-        ({"keys": []}, "does not name datasets"),
-        ({"keys": [1]}, "does not name datasets"),
+        ({"keys": []}, "keys must be one or more names"),
+        ({"keys": [1]}, "keys must be one or more names"),
         ({"keys": ["test/x", "test.x"]}, "both give a variable named 'test.x'"),
     ],
 )

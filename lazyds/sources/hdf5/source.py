@@ -11,6 +11,7 @@ from lazyds.files.urls import is_url
 from lazyds.files.workspace import Workspace
 from lazyds.model.source import Identity
 from lazyds.model.table import Table
+from lazyds.sources.checking import frozen_names, group_path
 from lazyds.sources.describing import describe
 from lazyds.sources.hdf5.handles import flush_writers
 from lazyds.sources.hdf5.links import Link, linked_digests
@@ -46,14 +47,12 @@ class HDF5:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", freeze_paths(self.path))
-        for name in ("keys", "checksum", "unpacked_checksum"):
+        object.__setattr__(self, "keys", frozen_names("keys", self.keys))
+        for name in ("checksum", "unpacked_checksum"):
             if isinstance(value := getattr(self, name), Mapping):
                 object.__setattr__(self, name, dict(value))
-        if self.keys is not None and not isinstance(self.keys, Mapping):
-            listed = [self.keys] if isinstance(self.keys, str) else self.keys
-            object.__setattr__(self, "keys", tuple(dict.fromkeys(listed)))
-        if self.keys is not None:
-            self._paths()
+        group_path(self.group)
+        self._paths()
 
     def identify(self, workspace: Workspace) -> Identity:
         files = self._files(workspace)
@@ -76,8 +75,6 @@ class HDF5:
 
     def _files(self, workspace: Workspace) -> list[File]:
         files = workspace.find(self.path, self.checksum, self.unpacked_checksum)
-        if not files:
-            raise SourceError("HDF5 was given an empty list of files. Name at least one.")
         for file in files:
             flush_writers(file.location)
         return files
@@ -92,7 +89,7 @@ class HDF5:
 
     @property
     def _group(self) -> str:
-        return "/".join(part for part in (self.group or "").split("/") if part)
+        return group_path(self.group)
 
     def _paths(self) -> dict[str, str] | None:
         """The path in the file for each name."""
@@ -100,11 +97,6 @@ class HDF5:
             return None
         keys = self.keys
         pairs = list(keys.items() if isinstance(keys, Mapping) else zip(keys, keys, strict=True))
-        if not pairs or not all(isinstance(t, str) and dotted(t) for pair in pairs for t in pair):
-            raise SourceError(
-                f"keys={keys!r} does not name datasets. Pass a list of names, a mapping from new "
-                "name to path, or None for all."
-            )
         paths: dict[str, str] = {}
         for name, path in pairs:
             if (other := paths.setdefault(dotted(name), path)) != path:

@@ -194,7 +194,7 @@ def _no_images(listing: Listing, label: str) -> SourceError:
                 f"{label} holds no images, {found}.",
                 *listing.report.sentences(),
                 f"Images are the files that are not hidden and end in {suffixes}. Check the path, "
-                "or give other endings with suffixes=.",
+                "or give other endings with suffixes=. Several HDF5 files take a glob: 'dir/*.h5'.",
             ]
         )
     )

@@ -1,12 +1,12 @@
 """`Images`, the source."""
 
-import numbers
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, fields
 from typing import Any, Literal
 
 from lazyds.digests import digest_json
+from lazyds.errors import SourceError
 from lazyds.files.checksums import SHA256, hash_file
 from lazyds.files.local import LocalFile
 from lazyds.files.locate import Checksums, Paths, freeze_paths
@@ -16,6 +16,7 @@ from lazyds.imaging.fields import encoded_attrs
 from lazyds.model.column import Stretch
 from lazyds.model.source import Identity
 from lazyds.model.table import SAMPLE, Field, Ragged, Table
+from lazyds.sources.checking import check_choice, check_whole, frozen_names
 from lazyds.sources.describing import describe
 from lazyds.sources.images.classes import ClassMap, fetch_beside, load_class_map
 from lazyds.sources.images.columns import Encoded, Names, Pixels, Sidecars, Sizes
@@ -33,6 +34,9 @@ _CHOICES = {
     "on_error": ("raise", "skip"),
     "mode": tuple(CHANNELS),
     "labelling": ("timm", "torchvision", None),
+    # Any text is true, "False" too.
+    "exif_orientation": (False, True),
+    "sidecars": (False, True),
 }
 _MOST = {"size": int(MAX_PIXELS**0.5), "max_side": 65_500, "quality": 100}
 
@@ -83,17 +87,13 @@ class Images:
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
-            if getattr(self, name) not in choices:
-                raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}.")
+            check_choice(name, getattr(self, name), choices)
         for name, most in _MOST.items():
-            value = getattr(self, name)
-            whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-            if not (1 <= value <= most if whole else value is None and name != "quality"):
-                raise ValueError(f"{name} must be a whole number from 1 to {most}, not {value!r}.")
+            if getattr(self, name) is not None or name == "quality":
+                check_whole(name, getattr(self, name), 1, most)
         if self.size and self.max_side:
-            raise ValueError("size stores pixels and max_side stores files. Give only one.")
-        if self.suffixes is not None:
-            given = [self.suffixes] if isinstance(self.suffixes, str) else self.suffixes
+            raise SourceError("size stores pixels and max_side stores files. Give only one.")
+        if given := frozen_names("suffixes", self.suffixes):
             endings = {each.lower() if "." in each else f".{each.lower()}" for each in given}
             object.__setattr__(self, "suffixes", tuple(sorted(endings)))
         object.__setattr__(self, "path", freeze_paths(self.path))

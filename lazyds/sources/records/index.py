@@ -162,8 +162,8 @@ class _Choice:
             if lacking.any() and self.options.on_missing == "raise":
                 raise SourceError(
                     f"{path!r} is missing from {share}, first from {survey.where(lacking.argmax())}"
-                    ". Pass on_missing='skip' to leave out such records, on_missing='drop_key' to "
-                    "leave out such keys, or choose others with keys=."
+                    ". Give lazyds.Records on_missing='skip' to leave out such records, "
+                    "on_missing='drop_key' to leave out such keys, or others as keys=."
                 )
             if lacking.any() and self.options.on_missing == "drop_key":
                 self.keys[name] = f"missing from {share}"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from lazyds.errors import SourceError
+from lazyds.sources.checking import check_choice
 
 Keys: TypeAlias = Sequence[str] | Mapping[str, str] | None
 Kinds: TypeAlias = str | Mapping[str, str] | None
@@ -46,16 +47,11 @@ class Options:
     elements: list[list[int]]
 
     def __post_init__(self) -> None:
-        _choose("on_missing", self.on_missing, ("raise", "skip", "drop_key"))
-        _choose("on_nan", self.on_nan, ("keep", "skip", "raise"))
+        check_choice("on_missing", self.on_missing, ("raise", "skip", "drop_key"))
+        check_choice("on_nan", self.on_nan, ("keep", "skip", "raise"))
         if self.kinds is not None:
             for kind in self.kinds.values() if isinstance(self.kinds, dict) else [self.kinds]:
-                _choose("A kind", kind, [each.value for each in Kind])
-
-
-def _choose(option: str, value: object, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise SourceError(f"{option} must be one of {list(choices)}, not {value!r}.")
+                check_choice("A kind", kind, [each.value for each in Kind])
 
 
 def variable_name(path: str) -> str:
@@ -68,8 +64,6 @@ def paths_by_name(keys: Keys) -> dict[str, str] | None:
     if keys is None:
         return None
     pairs = list(keys.items()) if isinstance(keys, Mapping) else [(key, key) for key in keys]
-    if not pairs or not all(isinstance(text, str) and text for pair in pairs for text in pair):
-        raise SourceError(f"keys must be one or more names, or None for all, not {keys!r}.")
     paths: dict[str, str] = {}
     for name, path in sorted((variable_name(name), path.strip("/")) for name, path in pairs):
         if paths.setdefault(name, path) != path:

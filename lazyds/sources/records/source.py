@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, asdict, dataclass, replace
 from typing import Any, Literal
 
-from lazyds.errors import SourceError, warn
+from lazyds.errors import warn
 from lazyds.files.local import LocalFile
 from lazyds.files.locate import Checksums, File, Paths, freeze_paths
 from lazyds.files.workspace import Workspace
 from lazyds.model.source import Identity
 from lazyds.model.table import Table
+from lazyds.sources.checking import frozen_names, group_path
 from lazyds.sources.describing import describe
 from lazyds.sources.hdf5.attrs import read_attrs
 from lazyds.sources.hdf5.handles import flush_writers, opened
@@ -63,10 +64,9 @@ class Records:
         copies: dict[str, Any] = {
             "path": freeze_paths(self.path),
             "elements": tuple(map(tuple, element_rules(self.elements))) or None,
+            "keys": frozen_names("keys", self.keys),
         }
-        if self.keys is not None:
-            copies["keys"] = (self.keys,) if isinstance(self.keys, str) else tuple(self.keys)
-        for name in ("keys", "kinds", "checksum", "unpacked_checksum"):
+        for name in ("kinds", "checksum", "unpacked_checksum"):
             if isinstance(getattr(self, name), Mapping):
                 copies[name] = dict(getattr(self, name))
         for name, value in copies.items():
@@ -96,15 +96,13 @@ class Records:
 
     def _find(self, workspace: Workspace) -> list[File]:
         files = workspace.find(self.path, self.checksum, self.unpacked_checksum)
-        if not files:
-            raise SourceError("Records was given an empty list of files. Name at least one.")
         for file in files:
             flush_writers(file.location)
         return files
 
     def _options(self) -> Options:
         kinds = dict(self.kinds) or None if isinstance(self.kinds, Mapping) else self.kinds
-        group = (self.group or "").strip("/")
+        group = group_path(self.group)
         rules = element_rules(self.elements)
         return Options(paths_by_name(self.keys), group, kinds, self.on_missing, self.on_nan, rules)
 
