@@ -20,7 +20,7 @@ from lazyds.errors import DatasetError
 from lazyds.imaging.decode import decode_image
 from lazyds.imaging.fields import layout_of
 from lazyds.model.batches import Batch, check_companions, companion_names, item_table
-from lazyds.model.blocks import to_dask
+from lazyds.model.blocks import apart, to_dask
 from lazyds.model.column import Array, Column
 from lazyds.model.computed import Computed, conform, plain_dtype
 from lazyds.model.graphs import Graph, merged
@@ -130,7 +130,7 @@ def _inputs(table: Table, edges: list[int]) -> dict[str, da.Array]:
             inputs[companion_names(name)[0]] = cut(ragged.count, edges)
         else:
             inputs[name] = cut(field.column, edges)
-    return inputs
+    return dict(zip(inputs, apart(inputs.values()), strict=True))
 
 
 def _variable(
@@ -196,14 +196,7 @@ class _Mapper:
                 index = np.repeat(np.arange(size), counts)
                 given.update(zip(companion_names(name), (counts.copy(), index), strict=True))
         result = self.function(given, *([self.setup.result()] if self.setup else []))
-        arrays = (
-            {
-                n: np.array(v) if isinstance(v, list) else np.asarray(v).copy()
-                for n, v in result.items()
-            }
-            if isinstance(result, Mapping)
-            else {}
-        )
+        arrays = {n: _rows(n, v) for n, v in result.items()} if isinstance(result, Mapping) else {}
         if not arrays or any(array.shape[:1] != (size,) for array in arrays.values()):
             found = {n: a.shape for n, a in arrays.items()} or type(result).__name__
             raise DatasetError(
@@ -218,6 +211,16 @@ class _Mapper:
         mode, turn = self.images[name]["mode"], self.images[name]["exif_orientation"]
         image = decode_image(piece, mode=mode, exif_orientation=turn, name=f"sample {row}")
         return image if self.decode == "pil" else np.atleast_3d(np.array(image)).transpose(2, 0, 1)
+
+
+def _rows(name: str, values: Any) -> Array:
+    try:
+        return np.asarray(values).copy()
+    except ValueError as error:
+        raise DatasetError(
+            f"The function given to map_batches returned rows of {name!r} that differ in shape. "
+            "Pad, crop or reduce them to one shape."
+        ) from error
 
 
 def _probe(mapper: _Mapper, arrays: list[Array]) -> Outputs:

@@ -11,7 +11,7 @@ from lazyds.cache.entry import Recipe
 from lazyds.cache.keys import derive, schema_of, source_recipe, with_options
 from lazyds.cache.layout import Compression
 from lazyds.cache.obtaining import Want
-from lazyds.cache.stored import Stored
+from lazyds.cache.stored import CacheRoot, Stored
 from lazyds.cache.tasks import Work
 from lazyds.errors import warn
 from lazyds.files.remote import open_store
@@ -19,6 +19,7 @@ from lazyds.files.store import Store
 from lazyds.files.urls import PathLike, StorageOptions
 from lazyds.files.workspace import Workspace, cache_location
 from lazyds.model.dataset import from_dataset
+from lazyds.model.provenance import Root
 from lazyds.model.selection import narrowed
 from lazyds.model.source import Source
 from lazyds.model.table import CACHE_ATTRS, Table
@@ -103,8 +104,11 @@ class Request:
             table.release()
 
     def of_table(self, table: Table) -> Stored:
-        if source := _whole_source(table):
-            return self._obtain(table, self._keyed(source.recipe))
+        root = _only_root(table)
+        if isinstance(root, SourceRoot) and root.schema == schema_of(table):
+            return self._obtain(table, self._keyed(root.recipe))
+        if isinstance(root, CacheRoot) and (itself := self._itself(root, table)):
+            return itself
         table = _without_cache_attrs(narrowed(table))
         derived = derive(table, self.workspace, versioned=self.version is not None)
         if problem := derived.unidentified:
@@ -113,6 +117,19 @@ class Request:
                 f"so every call builds a new cache. {problem.remedy}"
             )
         return self._obtain(table, self._keyed(derived.recipe), distrust=derived.distrust)
+
+    def _itself(self, root: CacheRoot, table: Table) -> Stored | None:
+        """The cache that a table is all of, if it lies here and is stored as asked."""
+        record = table.attrs.get("lazyds")
+        parts = record.get("parts") if isinstance(record, dict) else None
+        if self.force or not parts:
+            return None
+        asked = {"compression": self.compression, "shard_bytes": self.shard_bytes}
+        if any(parts["options"].get(name) != value for name, value in asked.items()):
+            return None
+        found, _ = Want(self.root, self._keyed(Recipe(root.description["name"], parts, []))).find()
+        same = found and found.checksum == root.checksum
+        return found if found and same and schema_of(found.table()) == schema_of(table) else None
 
     def _keyed(self, recipe: Recipe) -> Recipe:
         options: dict[str, Any] = {
@@ -131,17 +148,14 @@ class Request:
         return want.obtain(lambda: table, self.compression, self.shard_bytes)
 
 
-def _whole_source(table: Table) -> SourceRoot | None:
-    """The source, if the table is all of one and untouched. The two then share a cache."""
+def _only_root(table: Table) -> Root | None:
+    """The source or cache whose untouched variables are all that the table has."""
     roots = {}
     for name, column in table.columns():
         if not (isinstance(column, Named) and column.name == name):
             return None
         roots[column.root.token] = column.root
-    match list(roots.values()):
-        case [SourceRoot() as root] if root.schema == schema_of(table):
-            return root
-    return None
+    return roots.popitem()[1] if len(roots) == 1 else None
 
 
 def _without_cache_attrs(table: Table) -> Table:

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+import uuid
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -14,6 +15,7 @@ from dask.task_spec import Alias, DataNode, Task
 from dask.utils import parse_bytes
 
 from lazyds.model.column import Array, Column
+from lazyds.model.graphs import merged
 from lazyds.model.provenance import Provenance, token_of
 from lazyds.model.table import Table
 
@@ -87,6 +89,30 @@ def columns_under(array: da.Array) -> list[Column]:
     layers = getattr(array.dask, "layers", {}).items()
     ours = (layer.get(f"{name}-column") for name, layer in layers if name.startswith("lazyds-"))
     return [node.value for node in ours if isinstance(node, DataNode)]
+
+
+def apart(arrays: Iterable[da.Array]) -> list[da.Array]:
+    """The same arrays, safe to put in one graph though dask may have given them one name."""
+    held: dict[str, object] = {}
+    safe = []
+    for array in arrays:
+        layers = getattr(array.dask, "layers", {array.name: array.dask})
+        theirs = {name: layer for name, layer in layers.items() if not name.startswith("lazyds-")}
+        if all(held.get(name, layer) is layer for name, layer in theirs.items()):
+            held.update(theirs)
+            safe.append(array)
+        else:
+            safe.append(_renamed(array))
+    return safe
+
+
+def _renamed(array: da.Array) -> da.Array:
+    nodes, names = merged({"": array})
+    marks = {f"lazyds-{uuid.uuid4().hex}": column for column in columns_under(array)}
+    layers = {names[""]: nodes} | {name: _layer(name, column) for name, column in marks.items()}
+    graph = HighLevelGraph(layers, {name: set() for name in marks} | {names[""]: set(marks)})
+    meta = np.empty((0,) * array.ndim, array.dtype)
+    return da.Array(graph, names[""], array.chunks, meta=meta)
 
 
 def block_lengths(table: Table, chunks: Chunks = "auto") -> dict[str, tuple[int, ...]]:

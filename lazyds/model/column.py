@@ -174,12 +174,12 @@ class Content(Root):
         self._key: str | None = None
 
     def key(self) -> str:
-        if self._key is None:
-            column = self._column
-            slabs = (slab for _, slab in column.slabs()) if column.shape else [column.load()]
-            self._key = digest_arrays(slabs)
+        # Hashed afresh, since a view shares the memory of an array that may be edited in place.
+        column = self._column
+        slabs = (slab for _, slab in column.slabs()) if column.nbytes and column.shape else None
+        self._key = digest_arrays(slabs or [column.load()])
         return self._key
 
     def __reduce__(self) -> tuple[type[Known], tuple[str, str]]:
         # Every task of a variable carries its provenance, and must not carry all its values.
-        return Known, (self.token, self.key())
+        return Known, (self.token, self._key or self.key())

@@ -1,5 +1,6 @@
 """Columns for variables that lazyds cannot read directly: edited ones, and other libraries'."""
 
+import datetime
 from functools import cached_property
 from typing import Any
 
@@ -32,7 +33,7 @@ def conform(values: Any, name: str, dtype: np.dtype[Any], shape: tuple[int, ...]
     if plain_dtype(array.dtype) != dtype and not np.can_cast(array.dtype, dtype):
         raise DatasetError(
             f"{name!r} was declared as {dtype} but came out as {array.dtype}. Declare its true "
-            "dtype."
+            f"dtype, or add .astype('{array.dtype}') to the step that gives it."
         )
     return np.asarray(array, dtype, order="C")
 
@@ -42,10 +43,18 @@ def _text(array: Array, name: str) -> Array:
         texts = [str.__str__(v.decode() if isinstance(v, bytes) else v) for v in array.flat]
     except (TypeError, UnicodeDecodeError) as error:
         raise DatasetError(
-            f"{name!r} holds objects that are not all text, which Zarr cannot store. Convert "
-            "them to numbers or to str, and fill any missing ones."
+            f"{name!r} holds objects that are not all text, which Zarr cannot store. "
+            + _remedy(name, array.flat[0])
         ) from error
     return np.array(texts, TEXT).reshape(array.shape)
+
+
+def _remedy(name: str, example: object) -> str:
+    if isinstance(example, tuple):
+        return f"If it is the index that `stack` made, remove it with ds.reset_index({name!r})."
+    if isinstance(example, datetime.date):
+        return "Convert times to datetime64, and those with a zone by pandas's tz_convert(None)."
+    return "Convert them to numbers or to str and fill any missing ones, or drop the variable."
 
 
 class Computed(Column):

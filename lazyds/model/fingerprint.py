@@ -10,6 +10,7 @@ import functools
 import graphlib
 import hashlib
 import os
+import pickle
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -22,15 +23,23 @@ from dask.task_spec import Alias, DataNode, GraphNode, Task, TaskRef
 
 from lazyds.digests import digest_arrays
 from lazyds.model.blocks import Block
+from lazyds.model.code import (
+    cells_of,
+    globals_of,
+    held_by,
+    is_library,
+    is_trusted,
+    members_of,
+    module_of,
+)
 from lazyds.model.column import Column
 from lazyds.model.computed import Computed
+from lazyds.model.dataset import ORIGIN_ATTR
 from lazyds.model.graphs import block_keys, graph_of
 from lazyds.model.provenance import Provenance, Root, key_of, roots_of
 
-# Code that users do not edit, and that gives the same values in every version that matters.
-_TRUSTED = {"numpy", "dask", "distributed", "xarray", "pandas", "toolz", "cytoolz", "tlz", "lazyds"}
-_TRUSTED |= sys.stdlib_module_names
 _ATOMS = (type(None), bool, int, float, complex, bytes, range, type(Ellipsis))
+_DATA = (xr.Dataset, xr.DataArray, xr.Variable, da.Array, Column, np.ndarray)
 
 
 class UnidentifiedError(Exception):
@@ -94,9 +103,15 @@ class Fingerprinter:
             return data
         if isinstance(value, functools.partial):
             return map(self.of, ("partial", value.func, value.args, value.keywords))
+        if isinstance(value, np.vectorize):
+            # Its first call adds to its state.
+            options = value.otypes, value.signature, value.excluded
+            return map(self.of, ("vectorize", value.pyfunc, *options))
         if isinstance(value, types.CodeType):
             code = value.co_code, value.co_consts, value.co_names, value.co_varnames
-            return map(self.of, (*code, value.co_freevars, value.co_argcount))
+            return map(
+                self.of, (*code, value.co_exceptiontable, value.co_freevars, value.co_argcount)
+            )
         if isinstance(value, types.ModuleType):
             return ["module", value.__name__]
         if isinstance(value, types.FunctionType | type):
@@ -122,17 +137,20 @@ class Fingerprinter:
             digests = self._graph(graph_of(value), {})
             return [f"{value.dtype}{value.chunks}", *(digests[key] for key in block_keys(value))]
         if isinstance(value, xr.Dataset | xr.DataArray):
-            own = value.variables if isinstance(value, xr.Dataset) else {0: value.variable}
-            return map(self.of, (dict(own), dict(value.coords.variables)))
+            own = value.variables if isinstance(value, xr.Dataset) else {value.name: value.variable}
+            # A cache's own record says when it was built, which is no part of its data.
+            about = [each for each in value.attrs.items() if each[0] != "lazyds"]
+            return map(self.of, (dict(own), dict(value.coords.variables), *about))
         if isinstance(value, xr.Variable):
-            return map(self.of, (value.dims, value.data))
+            attrs = {name: each for name, each in value.attrs.items() if name != ORIGIN_ATTR}
+            return map(self.of, (value.dims, value.data, attrs))
         if type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic):
             if value.dtype.kind == "O":
                 return map(self.of, (value.shape, value.tolist()))
             return ["array", digest_arrays([np.asarray(value)])]
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
             # A tensor's pickle holds its address in memory.
-            raw = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+            raw = value.detach().to_dense().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
             return ["tensor", f"{value.dtype}{tuple(value.shape)}", digest_arrays([raw])]
         return None
 
@@ -164,32 +182,36 @@ class Fingerprinter:
                 }
                 return self._graph(inner, given)[output]
         arguments = [self._node(each, known) for each in node.args]
-        keywords = sorted(f"{k}={self._node(v, known)}" for k, v in node.kwargs.items())
+        named = dict(node.kwargs)
+        if module_of(node.func) == "dask.array.einsumfuncs" and "subscripts" in named:
+            # Dask draws the letters from a set, so they differ between processes.
+            text = named["subscripts"]
+            named["subscripts"] = [text.index(c) if c.isalpha() else c for c in text]
+        keywords = sorted(f"{k}={self._node(v, known)}" for k, v in named.items())
         return _join([self.of(node.func), *arguments, *keywords])
 
     def _definition(self, value: types.FunctionType | type) -> Iterator[str]:
-        trusted = _is_trusted(value)
-        if not trusted:
+        trusted, library = is_trusted(value), is_library(value)
+        if trusted:
+            yield module_of(value)
+        else:
             self.user_code.add(value.__qualname__)
             if self._versioned:
                 yield from (value.__name__, *self._held_data(value))
                 return
-        else:
-            yield value.__module__
         yield value.__qualname__
         if isinstance(value, type):
-            if not (trusted or _is_installed(value)):
-                yield self.of(value.__bases__)
-                yield self.of({k: v for k, v in _members(value) if not k.startswith("_abc")})
-        elif not trusted or "<" in value.__qualname__:
-            cells = [cell.cell_contents for cell in value.__closure__ or () if _is_set(cell)]
+            if not library:
+                yield self.of((value.__bases__, members_of(value)))
+            return
+        # A decorator copies the name of what it wraps, but the code keeps its own.
+        nested = "<" in value.__code__.co_qualname
+        if nested or not trusted:
             yield from map(self.of, (value.__code__, value.__defaults__, value.__kwdefaults__))
-            if not (trusted or _is_installed(value)):
-                yield self.of(_globals_of(value))
-            if "<" in value.__qualname__ or not _is_installed(value):
-                yield self.of(cells)
-        else:
-            yield ""
+        if nested or not library:
+            yield self.of(cells_of(value))
+        if not library:
+            yield self.of(globals_of(value))
 
     def _instance(self, value: Any) -> Iterable[str]:
         kind = type(value)
@@ -198,31 +220,37 @@ class Fingerprinter:
             return [self.of(value.lazyds_identity)]
         if not kind.__module__.startswith("xarray.core") and _is_foreign_array(value):
             raise UnidentifiedError(f"data read through {kind.__name__}", is_data=True)
-        if self._versioned and callable(value) and not _is_trusted(kind):
+        if self._versioned and callable(value) and not is_trusted(kind):
             return [self.of(kind), *self._held_data(value)]
         try:
             reducer = copyreg.dispatch_table.get(kind)
             reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+            if isinstance(reduced, str) and not hasattr(value, "__wrapped__"):
+                # This fails unless the name leads back to it, as that of `np.frompyfunc` does not.
+                pickle.dumps(value)
         except Exception:
             if self._versioned:
                 return [kind.__name__]
             raise UnidentifiedError(f"a {kind.__name__} object", is_data=False) from None
         if isinstance(reduced, str):
             # A decorator such as lru_cache pickles by name, and keeps the code that it wraps.
-            module = getattr(value, "__module__", None)
-            return [str(module), reduced, self.of(getattr(value, "__wrapped__", None))]
+            if callable(value) and not is_trusted(value):
+                self.user_code.add(reduced)
+            return [module_of(value), reduced, self.of(getattr(value, "__wrapped__", None))]
         return (self.of(list(each) if isinstance(each, Iterator) else each) for each in reduced)
 
     def _held_data(self, value: Any) -> list[str]:
-        """The datasets that a function or object holds. They count even under a version."""
-        if isinstance(value, types.FunctionType):
-            cells = [cell.cell_contents for cell in value.__closure__ or () if _is_set(cell)]
-            defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-            held = [*cells, *defaults, *_globals_of(value).values()]
-        else:
-            held = [] if isinstance(value, type) else list(getattr(value, "__dict__", {}).values())
-        data = xr.Dataset | xr.DataArray | da.Array | Column
-        return [self.of(each) for each in held if isinstance(each, data) or _is_file(each)]
+        """The data that a function or object reaches. It counts even under a version."""
+        pending, seen = held_by(value), {id(value)}
+        found = [self.of(each) for each in pending if _is_file(each)]
+        for each in pending:
+            if id(each) not in seen:
+                seen.add(id(each))
+                if isinstance(each, _DATA):
+                    found.append(self.of(each))
+                else:
+                    pending += held_by(each)
+        return found
 
 
 def _join(parts: Iterable[str]) -> str:
@@ -232,16 +260,6 @@ def _join(parts: Iterable[str]) -> str:
 def _is_subgraph(inner: dict[Any, Any], output: Any) -> bool:
     nodes = bool(inner) and all(isinstance(node, GraphNode) for node in inner.values())
     return nodes and output in inner
-
-
-def _is_trusted(value: Any) -> bool:
-    return str(value.__module__).partition(".")[0] in _TRUSTED
-
-
-def _is_installed(value: Any) -> bool:
-    """Whether code is a library's. Following all that a library refers to would never end."""
-    module = value if isinstance(value, types.ModuleType) else sys.modules.get(value.__module__)
-    return "-packages" in str(getattr(module, "__file__", ""))
 
 
 def _is_foreign_array(value: Any) -> bool:
@@ -254,32 +272,3 @@ def _is_foreign_array(value: Any) -> bool:
 
 def _is_file(value: Any) -> bool:
     return isinstance(value, str | os.PathLike) and os.path.isfile(value)
-
-
-def _is_set(cell: types.CellType) -> bool:
-    return cell != types.CellType()
-
-
-def _members(kind: type) -> Iterator[tuple[str, Any]]:
-    for name, member in vars(kind).items():
-        member = getattr(member, "fget", None) or getattr(member, "func", None) or member
-        member = getattr(member, "__func__", member)
-        special = name.startswith("__") or isinstance(member, types.MemberDescriptorType)
-        if isinstance(member, types.FunctionType) or not special:
-            yield name, member
-
-
-def _globals_of(function: types.FunctionType) -> dict[str, Any]:
-    """The globals that a function names, and what it names in the user's own modules."""
-    names: dict[str, None] = {}
-    pending = [function.__code__]
-    while pending:
-        code = pending.pop()
-        names.update(dict.fromkeys(code.co_names))
-        pending += [each for each in code.co_consts if isinstance(each, types.CodeType)]
-    found = {name: function.__globals__[name] for name in names if name in function.__globals__}
-    for prefix, module in list(found.items()):
-        is_module = isinstance(module, types.ModuleType)
-        if is_module and not (_is_installed(module) or module.__name__.split(".")[0] in _TRUSTED):
-            found.update({f"{prefix}.{n}": vars(module)[n] for n in names if n in vars(module)})
-    return found

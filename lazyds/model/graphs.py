@@ -1,7 +1,7 @@
 """Dask graphs in one plain form, and under names that nothing else has."""
 
 import uuid
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import dask.array as da
@@ -92,12 +92,10 @@ def _argument(value: Any, graph: Graph) -> Any:
 
 
 def _is_key(value: Any, graph: Graph) -> bool:
-    parts = value if type(value) is tuple else (value,)
-    return isinstance(value, Hashable) and all(_is_plain(each) for each in parts) and value in graph
-
-
-def _is_plain(value: Any) -> bool:
-    return isinstance(value, str) or (hasattr(value, "__index__") and isinstance(value, Hashable))
+    try:
+        return isinstance(value, str | tuple) and value in graph
+    except TypeError:
+        return False
 
 
 def _has_nodes(values: Iterable[Any]) -> bool:

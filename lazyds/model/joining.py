@@ -11,7 +11,7 @@ import xarray as xr
 from lazyds.digests import digest_arrays
 from lazyds.errors import DatasetError
 from lazyds.model.arrays import Memory
-from lazyds.model.blocks import auto_lengths, to_dask
+from lazyds.model.blocks import apart, auto_lengths, to_dask
 from lazyds.model.column import Column
 from lazyds.model.computed import Computed
 from lazyds.model.dataset import from_dataset, to_dataset
@@ -121,7 +121,7 @@ def _joined(columns: list[Column], name: str) -> Column:
     arrays = [
         c.array if isinstance(c, Computed) else to_dask(c, auto_lengths([c])) for c in columns
     ]
-    return Computed(da.concatenate(arrays), name)
+    return Computed(da.concatenate(apart(arrays)), name)
 
 
 def _joined_ragged(tables: list[Table], dim: str) -> Ragged:

@@ -84,8 +84,8 @@ def codes_of(table: Table, what: Any) -> Rows:
     # Records are runs of equal names, and sorting millions of names is slow.
     starts = np.ones(len(values), bool)
     starts[1:] = values[1:] != values[:-1]
-    codes: Rows = np.unique(values[starts], return_inverse=True)[1]
-    return codes.take(np.cumsum(starts) - 1)
+    codes: Rows = np.unique(values[starts], return_inverse=True)[1][np.cumsum(starts) - 1]
+    return codes
 
 
 def _sizes(shares: Any, count: int, given: Rows, stratified: bool) -> Rows:

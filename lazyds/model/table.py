@@ -1,5 +1,6 @@
 """A dataset as lazyds reads it."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -90,7 +91,12 @@ class Table:
                 f"The dataset has no 'sample' dimension, only {list(self.sizes)}. Rename the one "
                 "that counts its samples: ds.rename({'<dimension>': 'sample'})."
             )
-        return self.sizes[SAMPLE]
+        if math.isnan(length := self.sizes[SAMPLE]):
+            raise DatasetError(
+                "The number of samples is unknown, as it is under a lazy mask. Materialize the "
+                "dataset first, or filter it with lazyds.select."
+            )
+        return length
 
     def ragged_dim(self, name: str) -> str | None:
         """The ragged dimension that a variable lies along, if it does."""

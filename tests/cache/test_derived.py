@@ -86,6 +86,8 @@ ORDINARY = """
         (ds - ds.mean("sample")) / 2,
         ds.isel(sample=[5, 77, 3]).astype("f8"),
         ds.where(ds.label.compute() > 2, drop=True),
+        ds.rolling(sample=3).mean(),
+        xr.dot(ds.x, ds.x, dim=ds.x.dims[1]).to_dataset(name="y"),
         xr.map_blocks(double, ds),
         xr.apply_ufunc(double, ds, dask="parallelized", output_dtypes=["f4"])[["x"]],
         xr.concat([ds, ds * 2], "sample").chunk(sample=64),
