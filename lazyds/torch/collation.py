@@ -14,6 +14,7 @@ from torch.utils.data import default_collate
 # The documentation of `default_collate` gives this mapping as the way to extend it.
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from lazyds.errors import DatasetError
 from lazyds.model.batches import companion_names
 from lazyds.model.runs import Rows, offsets_of
 
@@ -22,6 +23,12 @@ class Item(dict[str, Any]):
     """One sample by variable name. It knows which of its values are ragged."""
 
     ragged: Collection[str] = ()
+
+    def copy(self) -> "Item":
+        return make_item(self, self.ragged)
+
+    def __or__(self, other: Any) -> Any:
+        return make_item(dict(self) | other, self.ragged)
 
 
 class TupleItem(tuple[Any, ...]):
@@ -72,8 +79,14 @@ class Items(UserList[Any]):
     def __radd__(self, other: Any) -> Any:
         return list(other) + self.data
 
+    def __mul__(self, times: Any) -> Any:
+        return self.data * times
+
     def copy(self) -> Any:
         return list(self.data)
+
+    # `UserList` would make another of this class, from a list. torch copies to pin and to convert.
+    __rmul__, __copy__ = __mul__, copy
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (self.data,)
@@ -136,6 +149,11 @@ def collate(items: Sequence[Any], *, ragged: Collection[str] = ()) -> Any:
     for name in first:
         values = [item[name] for item in items]
         if name in ragged or name in getattr(first, "ragged", ()):
+            if not isinstance(values[0], list) and not np.ndim(values[0]):
+                raise DatasetError(
+                    f"{name!r} is ragged, but a transform has made it a single value. Give that "
+                    "result a key of its own."
+                )
             batch[name] = _concatenate(values)
             extras.update(_companions(name, np.array([len(each) for each in values], np.int64)))
         else:

@@ -70,9 +70,9 @@ class Pass:
 
             # They stop in reverse, so that each is freed from waiting for the one after it.
             workers = pool(max(1, threads))
-            jobs = (
-                self._window_jobs(pool(1), pool(_WINDOW_READERS)) if self.windowed else self._jobs()
-            )
+            in_flight, jobs = threads + 2, self._jobs()
+            if self.windowed:
+                jobs = self._window_jobs(self._windows(pool(1), pool(_WINDOW_READERS)), in_flight)
             if not threads:
                 for job in jobs:
                     yield from job()
@@ -80,7 +80,7 @@ class Pass:
             pending: collections.deque[Future[list[Any]]] = collections.deque()
             for job in jobs:
                 pending.append(workers.submit(job))
-                if len(pending) > threads + 1:
+                if len(pending) == in_flight:
                     yield from pending.popleft().result()
             while pending:
                 yield from pending.popleft().result()
@@ -110,20 +110,25 @@ class Pass:
             for batch, begin, end in zip(read().cut(edges), edges, edges[1:], strict=False)
         ]
 
-    def _window_jobs(self, loader: Executor, readers: Executor) -> Iterator[Job]:
+    def _window_jobs(self, windows: Iterator[_Window], in_flight: int) -> Iterator[Job]:
         size = self._steps_per_job() * self.share.batch_size
         # A job takes what is left of one window and goes on in the next.
         parts: list[tuple[_Window, slice]] = []
-        wanted = size
-        for window in self._windows(loader, readers):
-            taken = 0
+        wanted, upcoming = size, next(windows, None)
+        while window := upcoming:
+            taken = jobs = 0
             while taken < len(window.rows):
                 count = min(wanted, len(window.rows) - taken)
                 parts.append((window, slice(taken, taken + count)))
                 taken, wanted = taken + count, wanted - count
                 if not wanted:
                     yield self._window_job(parts)
-                    parts, wanted = [], size
+                    parts, wanted, jobs = [], size, jobs + 1
+                    # No job holds the window before any more, so there is room for the next.
+                    if jobs == in_flight:
+                        upcoming = next(windows, None)
+            if jobs < in_flight:
+                upcoming = next(windows, None)
         if parts:
             yield self._window_job(parts)
 
@@ -139,7 +144,7 @@ class Pass:
         return functools.partial(self._job, read, rows, seeds, self.share.positions(indices))
 
     def _windows(self, loader: Executor, readers: Executor) -> Iterator[_Window]:
-        """Each window from the start on. The next is already being read when one is given."""
+        """Each window from the start on. Taking one starts to read it."""
         blocks, share = self.epoch.sampling.blocks, self.share
         assert blocks
         length, count = blocks.rows * blocks.per_window, blocks.windows(share.size)
@@ -148,7 +153,6 @@ class Pass:
         def load(rows: Rows) -> Table:
             return load_table(select_rows(self.table, rows), readers, slab_bytes=slab)
 
-        previous = None
         for number in range(min(share.start // length, count - 1), count):
             first = share.rows_before(number * length)
             stop = share.rows_before((number + 1) * length) if number < count - 1 else share.rows
@@ -156,12 +160,7 @@ class Pass:
             if len(indices):
                 rows, seeds = self.epoch(share.positions(indices))
                 wanted, places = self._in_stored_order(rows)
-                window = _Window(indices, rows, seeds, places, loader.submit(load, wanted))
-                if previous:
-                    yield previous
-                previous = window
-        if previous:
-            yield previous
+                yield _Window(indices, rows, seeds, places, loader.submit(load, wanted))
 
     def _steps_between(self, first: int, stop: int) -> range:
         """Those of this pass's steps that hold any of these rows of the rank's."""

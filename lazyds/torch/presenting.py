@@ -65,9 +65,9 @@ def adapted_table(
     slow = [name for name, each in table.fields.items() if isinstance(each.column, Computed)]
     if slow and not in_memory:
         warn(
-            f"{slow} have been edited or reordered, so each batch is computed through xarray and "
-            "dask, which is slow. Choose samples with lazyds.select, or store the result with "
-            "lazyds.materialize."
+            f"{slow} have been edited, reordered or chunked outside lazyds, so each batch is "
+            "computed through dask, which is slow. Open with lazyds.open and choose samples with "
+            "lazyds.select, or store the result with lazyds.materialize."
         )
     return table
 
@@ -125,7 +125,8 @@ class Presenter:
         if not isinstance(item, dict):
             return item
         if self.as_tuple:
-            return TupleItem(item[name] for name in self.keys)
+            kept = {name: item[name] for name in self.keys if name in item}
+            return TupleItem((kept | item).values())
         return make_item(item, ragged)
 
 
@@ -155,4 +156,6 @@ def _per_key(functions: Mapping[str, ByValue], item: dict[str, Any]) -> dict[str
 def _tensor(values: Array) -> Any:
     if values.dtype == TEXT:
         return values.tolist()
+    # pandas gives the values of an index read-only.
+    values = values if values.flags.writeable else values.copy()
     return torch.from_numpy(values.view(np.int64) if values.dtype.kind in "mM" else values)

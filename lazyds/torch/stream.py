@@ -94,24 +94,25 @@ class StreamDataset(IterableDataset[Any]):
         table = adapted_table(ds, keys, as_tuple=as_tuple, in_memory=in_memory)
         budget = parse_bytes(memory_budget)
         self._sampling = plan_sampling(table, shuffle, operator.index(seed), budget, weights)
+        self._alone = rank is None and not _in_group()
         self._share = Share(len(table), 0, int(batch_size), *_place(rank, world_size), remainder)
         if len(table) and not self._share.steps and remainder == "drop":
             warn(f"remainder='drop' leaves no full batch of {len(table)} samples. Use 'pad'.")
+        self._mark_dicts = self._mark_all = bool(mark_padded)
         if mark_padded is None:
-            mark_padded = remainder == "pad" and self._share.world_size > 1 and not as_tuple
-        if mark_padded and PADDED in table.fields:
+            self._mark_dicts = remainder == "pad" and self._share.world_size > 1 and not as_tuple
+        if self._mark_dicts and PADDED in table.fields:
             raise DatasetError(f"Batches need the name {PADDED!r}. Rename that variable.")
         self._presenter = Presenter(ds, table, decode, augment, transform, as_tuple)
         self._batch_transform = None if batch_transform is None else ByValue(batch_transform)
-        self._mark_padded, self._threads, self._in_memory = mark_padded, threads, in_memory
+        self._threads, self._in_memory = threads, in_memory
         self._device = None if device is None else torch.device(device)
         self._data = _identify(table) if in_memory else None
         self._table = held_in_memory(table) if in_memory else table
         self._cursor = Cursor()
         recycle_batches()
-        self._consumed = 0
-        # A worker's own epoch, start and batches given. Only a stateful loader asks for them.
-        self._in_worker: list[int] | None = None
+        # The epoch, the start and the batches given, of the pass that this process last took from.
+        self._taken = (0, 0, 0)
         self._resumed_worker = False
 
     @property
@@ -144,9 +145,9 @@ class StreamDataset(IterableDataset[Any]):
                 `DataLoader`'s workers only the loop knows, so there it is required.
         """
         state = {"version": 1, "data": self._data_id(), "order": dict(self._order)}
+        epoch, start, steps = self._taken
         if worker := get_worker_info():
-            epoch, start, given = self._in_worker or (self.epoch, self._cursor.start, 0)
-            own = [*self._worker_id(worker), given]
+            own = [*self._worker_id(worker), steps]
             return state | {"epoch": epoch, "position": start, "worker": own}
         if batches_consumed is None and self._cursor.in_workers:
             raise DatasetError(
@@ -154,18 +155,20 @@ class StreamDataset(IterableDataset[Any]):
                 "consumed. Pass state_dict(batches_consumed=n), counting from the start of this "
                 "pass, or use torchdata's StatefulDataLoader."
             )
-        share = replace(self._share, start=self._cursor.last_start)
-        steps = self._consumed if batches_consumed is None else operator.index(batches_consumed)
+        if batches_consumed is not None:
+            epoch, start = self.epoch, self._cursor.last_start
+            steps = operator.index(batches_consumed)
+        share = replace(self._share, start=start)
         if not 0 <= steps <= replace(share, rank=0).steps:
             raise ValueError(
                 f"batches_consumed is {steps}, but this pass has {share.steps} batches. Count "
                 "from the start of the pass, not of the run."
             )
-        return state | {"epoch": self.epoch, "position": share.position_after(steps)}
+        return state | {"epoch": epoch, "position": share.position_after(steps)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Start the next pass where a state was taken, with any workers, ranks or batch size."""
-        if state.get("version") != 1:
+        if state.get("version") != 1 or not {"data", "order", "epoch", "position"} <= set(state):
             raise DatasetError("This is not what this StreamDataset's state_dict returns.")
         if state["order"] != self._order or state["data"] != self._data_id():
             what = "data or keys" if state["data"] != self._data_id() else "order"
@@ -175,13 +178,15 @@ class StreamDataset(IterableDataset[Any]):
                 "stream as it was, or start afresh with set_epoch."
             )
         epoch, position, worker = state["epoch"], state["position"], get_worker_info()
+        if not 0 <= position <= self._share.size:
+            raise DatasetError(f"The state is damaged: no epoch has a position {position}.")
         if worker or "worker" in state:
             if not worker or state.get("worker", [])[:-1] != self._worker_id(worker):
                 raise DatasetError(
                     "A StatefulDataLoader's state resumes only with the same workers, ranks and "
                     "batch size. To change those, save stream.state_dict(batches_consumed=n)."
                 )
-            self._in_worker, self._resumed_worker = [epoch, position, state["worker"][-1]], True
+            self._taken, self._resumed_worker = (epoch, position, state["worker"][-1]), True
         # The end of one epoch is the start of the next. A stateful loader restores its state
         # only when the loop begins, which is after the user has chosen that next epoch.
         elif self.epoch == epoch + 1 and not replace(self._share, start=position, rank=0).steps:
@@ -193,25 +198,40 @@ class StreamDataset(IterableDataset[Any]):
         worker = get_worker_info()
         if worker and self._device:
             raise DatasetError("device= cannot work in DataLoader workers. Use num_workers=0.")
+        if self._alone and _in_group() and torch.distributed.get_world_size() > 1:
+            raise DatasetError(
+                "The stream was made before init_process_group, so every rank would get all the "
+                "samples. Make it afterwards, or pass rank and world_size."
+            )
         number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
         epoch, start, given = *self._cursor.begin(worker.id if worker else None), 0
-        if self._resumed_worker and self._in_worker:
-            epoch, start, given = self._in_worker
-        self._consumed, self._resumed_worker = 0, False
-        self._in_worker = [epoch, start, given] if worker else None
+        if self._resumed_worker:
+            epoch, start, given = self._taken
+        self._taken, self._resumed_worker = (epoch, start, given), False
         share = replace(self._share, start=start)
         steps = range(number, share.steps, workers)[given:]
-        ended = functools.partial(self._cursor.end, epoch, number, workers)
+
+        def ended() -> None:
+            self._cursor.end(epoch, number, workers)
+            if not worker:
+                # With remainder="exact" this rank may have had a batch fewer than the first.
+                self._taken = epoch, start, replace(share, rank=0).steps
+
         if not steps:
             ended()
             return iter(())
         threads = 1 if worker else min(usable_cores(), _MOST_THREADS)
-        return self._run(
-            epoch, share, steps, threads if self._threads is None else self._threads, ended
-        )
+        threads = threads if self._threads is None else self._threads
+        return self._run(epoch, share, steps, given, threads, ended)
 
     def _run(
-        self, epoch: int, share: Share, steps: range, threads: int, ended: Callable[[], None]
+        self,
+        epoch: int,
+        share: Share,
+        steps: range,
+        given: int,
+        threads: int,
+        ended: Callable[[], None],
     ) -> Iterator[Any]:
         mover = Mover(self._device) if self._device else None
         slow_reads = any(column.block_rows for _, column in self._table.columns())
@@ -225,10 +245,9 @@ class StreamDataset(IterableDataset[Any]):
             windowed=self._sampling.blocks is not None and not self._in_memory,
         )
         with contextlib.closing(work.batches(threads)) as batches:
-            for batch in batches:
-                self._consumed += 1
-                if self._in_worker:
-                    self._in_worker[2] += 1
+            # Each pass counts for itself, since a loop may take a look at another in its midst.
+            for count, batch in enumerate(batches, given + 1):
+                self._taken = epoch, share.start, count
                 yield mover.receive(batch) if mover else batch
         ended()
 
@@ -236,10 +255,8 @@ class StreamDataset(IterableDataset[Any]):
         self, mover: Mover | None, raw: Batch, rows: Rows, seeds: Seeds, positions: Rows
     ) -> Any:
         batch = collate(self._presenter.items(raw, rows, seeds))
-        if self._mark_padded:
-            padded = torch.from_numpy(positions >= self._sampling.size)
-            if isinstance(batch, dict | list):
-                batch = batch | {PADDED: padded} if isinstance(batch, dict) else [*batch, padded]
+        if self._mark_dicts if isinstance(batch, dict) else self._mark_all:
+            batch = _marked(batch, torch.from_numpy(positions >= self._sampling.size))
         if self._presenter.as_tuple and isinstance(batch, list):
             batch = tuple(batch)
         if self._batch_transform:
@@ -248,7 +265,7 @@ class StreamDataset(IterableDataset[Any]):
 
     def _move(self, epoch: int, position: int) -> None:
         self._cursor.move(epoch, position)
-        self._consumed = 0
+        self._taken = self.epoch, self._cursor.start, 0
 
     def _worker_id(self, worker: Any) -> list[int]:
         return [worker.id, worker.num_workers, self._share.world_size, self._share.batch_size]
@@ -272,9 +289,24 @@ class StreamDataset(IterableDataset[Any]):
         return f"StreamDataset({len(self)} batches of {self._presenter.keys}, epoch {self.epoch})"
 
 
+def _marked(batch: Any, padded: torch.Tensor) -> Any:
+    if isinstance(batch, dict):
+        return batch | {PADDED: padded}
+    if isinstance(batch, list):
+        return [*batch, padded]
+    raise DatasetError(
+        f"mark_padded has no place in a batch of type {type(batch).__name__}. Have the transform "
+        "return a dict or a plain tuple."
+    )
+
+
+def _in_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if rank is None and world_size is None:
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if _in_group():
             return torch.distributed.get_rank(), torch.distributed.get_world_size()
         if os.environ.get("WORLD_SIZE", "1") != "1":
             warn(

@@ -1,3 +1,4 @@
+import copy
 import multiprocessing
 import pickle
 import sys
@@ -116,6 +117,35 @@ def test_ragged_batches(tmp_path, ids, collate_fn, transform):
         assert found["points_index"].tolist() == [
             i for i, n in enumerate(ids) for _ in range(n % 5)
         ]
+
+
+def test_a_batch_of_items_acts_as_a_list(hundred):
+    items = MapDataset(hundred)
+    for use in (copy.copy, torch.utils.data.default_convert, lambda each: (2 * each)[2:]):
+        assert [item["id"] for item in use(items.__getitems__([4, 2]))] == [4, 2]
+
+
+def test_tuples_follow_a_transform_that_adds_and_drops_keys(hundred):
+    def change(item):
+        return {"twice": 2 * item["id"], "id": item["id"]}
+
+    items = MapDataset(hundred, keys=["x", "id"], as_tuple=True, transform=change)
+    assert items[3] == (3, 6)
+
+
+def test_a_ragged_key_stays_ragged(tmp_path):
+    ds = lazyds.open(ragged(tmp_path / "r.h5"))
+    items = MapDataset(ds)
+    for edit in (lambda item: item.copy(), lambda item: item | {"more": 1}):
+        assert collate([edit(items[n]) for n in (1, 6)])["points_count"].tolist() == [1, 1]
+    with pytest.raises(lazyds.DatasetError, match="key of its own"):
+        next(iter(DataLoader(MapDataset(ds, transform={"points": torch.sum}), 3)))
+
+
+@pytest.mark.filterwarnings("error:The given NumPy array is not writable")
+def test_an_index_variable_is_read_like_any_other(hundred):
+    (batch,) = DataLoader(MapDataset(hundred.assign_coords(sample=np.arange(100) + 5)), 100)
+    assert batch["sample"].tolist() == list(range(5, 105))
 
 
 def test_decoding_and_tuples(tmp_path):

@@ -5,11 +5,14 @@ import os
 import signal
 import sys
 import threading
+import time
+import tracemalloc
 
 import numpy as np
 import psutil
 import pytest
 import torch
+import xarray as xr
 from PIL import Image
 from torch.utils.data import DataLoader
 
@@ -115,7 +118,7 @@ def test_the_epoch_and_the_position_reach_workers(hundred, persistent):
     stream.load_state_dict(state)
     assert len(loader) == 8 and head + ids_of(loader) == ids_of(direct)
     assert stream.state_dict(batches_consumed=1)["position"] == 48
-    assert ids_of(loader) == ids_of(direct)
+    assert len(loader) == 13 and ids_of(loader) == ids_of(direct)
 
 
 @pytest.mark.filterwarnings("ignore:'set_vital'")
@@ -177,6 +180,60 @@ def test_remainders(tmp_path, size, world_size, shuffle):
         if remainder != "exact":
             assert len({tuple(map(len, ids_of(each))) for each in batches}) == 1
         assert len(set(ids)) == 96 if remainder == "drop" else ids == list(range(size))
+
+
+def test_padding_changes_a_tuple_only_when_asked(hundred):
+    def first(transform, **options):
+        place = {"rank": 0, "world_size": 2}
+        return next(iter(StreamDataset(hundred, 2, transform=transform, **place, **options)))
+
+    def pair(item):
+        return item["x"], item["id"]
+
+    assert len(first(pair)) == 2 and len(first(pair, mark_padded=True)) == 3
+    with pytest.raises(lazyds.DatasetError, match="no place"):
+        first(lambda item: item["x"], mark_padded=True)
+
+
+def test_a_look_at_another_pass_does_not_move_the_state(hundred):
+    stream = StreamDataset(hundred, 8)
+    for step, _ in enumerate(stream, 1):
+        assert stream.state_dict()["position"] == min(100, 8 * step)
+        next(iter(stream))
+
+
+def test_exact_ranks_end_in_the_same_state(hundred):
+    for rank in range(3):
+        stream = StreamDataset(hundred, 11, rank=rank, world_size=3, remainder="exact")
+        assert len(list(stream)) == (3 if rank else 4)
+        assert stream.state_dict()["position"] == 100
+
+
+def test_a_damaged_state_is_refused(hundred):
+    stream = StreamDataset(hundred, 8)
+    for state in ({"version": 1}, stream.state_dict() | {"position": -5}):
+        with pytest.raises(lazyds.DatasetError):
+            stream.load_state_dict(state)
+
+
+def test_a_stream_made_before_the_process_group_is_refused(hundred, monkeypatch):
+    early, placed = StreamDataset(hundred, 8), StreamDataset(hundred, 8, rank=0, world_size=1)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    with pytest.raises(lazyds.DatasetError, match="before init_process_group"):
+        iter(early)
+    assert len(list(placed)) == 13
+
+
+def test_the_budget_holds_behind_a_slow_transform_and_a_long_last_window():
+    ds = xr.Dataset({"x": (("sample", "k"), np.zeros((2600, 16384), np.uint8))})
+    options = {"shuffle": "block", "memory_budget": "30MB", "threads": 2}
+    stream = StreamDataset(ds, 16, batch_transform=lambda batch: time.sleep(0.002), **options)
+    tracemalloc.start()
+    list(stream)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 30e6
 
 
 def test_class_balanced_weights(tmp_path):
