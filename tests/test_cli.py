@@ -165,7 +165,7 @@ def test_loose_images_are_found_and_never_overwritten(run, tmp_path):
     content = first.read_bytes()
     assert run("info", tmp_path / "set/*/*.png", "--json")["samples"] == 1
     export = "export", tmp_path / "set", "--size", 4, "-o"
-    assert "comes from" in run(*export, first, status=1) and first.read_bytes() == content
+    assert "is not HDF5" in run(*export, first, status=1) and first.read_bytes() == content
     for _ in range(2):
         run(*export, tmp_path / "set" / "out.h5")
 

@@ -21,6 +21,7 @@ from lazyds.model.provenance import roots_of
 from lazyds.model.table import CACHE_ATTRS, Table
 
 BIGGAN_CHUNK_ROWS = 500
+_SUFFIXES = (".h5", ".hdf5", ".hdf")
 
 
 def to_hdf5(
@@ -36,7 +37,7 @@ def to_hdf5(
     """Write a dataset to an HDF5 file, which appears whole or not at all. Returns its path.
 
     An image dataset gives BigGAN's `imgs`, uint8 (N, 3, S, S), and `labels`, int64 (N,). Any
-    other gives all its variables. A file at `path` is replaced, unless the dataset comes from it.
+    other gives all its variables. An HDF5 file at `path` is replaced, unless it is the source.
 
     Args:
         keys: Write just these variables, as they are: a list of names, or a mapping from path in
@@ -81,6 +82,10 @@ def _target(path: PathLike, ds: xr.Dataset, table: Table) -> Path:
         raise DatasetError(f"{location} is not a file. Name the file to write.")
     if target.exists() and _is_source(target, ds, table):
         raise DatasetError(f"The dataset comes from {location}. Write to another file.")
+    # It may be a source that the dataset no longer knows, such as an image or a class map.
+    is_named_so = Path(location).suffix.lower() in _SUFFIXES
+    if target.exists() and target.stat().st_size and not (is_named_so or h5py.is_hdf5(target)):
+        raise DatasetError(f"{location} exists, and is not HDF5. Delete it, or name another file.")
     return target
 
 
@@ -94,10 +99,6 @@ def _is_source(target: Path, ds: xr.Dataset, table: Table) -> bool:
     paths += [str(each["source"]) for each in encodings if "source" in each]
     paths += ds.encoding.get("source_files", [])
     if any(os.path.exists(path) and target.samefile(path) for path in paths):
-        return True
-    # Of a folder of images, only the folder is known. An earlier export may lie in it.
-    folders = [os.path.realpath(path) for path in paths if os.path.isdir(path)]
-    if any(map(target.is_relative_to, folders)) and not h5py.is_hdf5(target):
         return True
     # A cache knows its sources only by name and size.
     listed = table.attrs.get("sources")

@@ -1,9 +1,10 @@
 """From what a user typed as `path` and `checksum` to a list of files."""
 
+import io
 import itertools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import TypeAlias
 from urllib.parse import unquote
@@ -71,6 +72,12 @@ def freeze_paths(path: Paths) -> str | tuple[str, ...]:
     """`path` as a source stores it: plain, hashable strings. It does no I/O."""
     if isinstance(path, str | os.PathLike):
         return os.fspath(path)
+    # A set has no fixed order, and an open file would be taken for its lines or its members.
+    if not isinstance(path, Iterable) or isinstance(path, Mapping | Set | io.IOBase | bytes):
+        raise TypeError(
+            f"Expected a path, a URL, a glob or a list of them, got {type(path).__name__}. For an "
+            "open file, give its name."
+        )
     return tuple(os.fspath(each) for each in path)
 
 

@@ -202,3 +202,11 @@ def test_the_resolution_is_checked_from_metadata_alone(tmp_path):
     ds = lazyds.open(HDF5(to_hdf5(images(5, size=8), tmp_path / "a.h5")))
     (tmp_path / "a.h5").unlink()
     assert check_images(ds, resolution=8) == []
+
+
+def test_a_file_of_another_kind_is_never_overwritten(tmp_path):
+    ds, classes = lazyds.open(write(tmp_path / "a.h5", x=[1, 2])), tmp_path / "classes.txt"
+    classes.write_text("cat")
+    with pytest.raises(DatasetError, match="is not HDF5"):
+        lazyds.to_hdf5(ds, classes)
+    assert classes.read_text() == "cat"

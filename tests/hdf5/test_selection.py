@@ -237,3 +237,10 @@ def test_the_source_is_a_plain_description():
     keys["c"] = "d"
     assert repr(source) == "HDF5('https://host.invalid/a.h5', keys={'a': 'b'}, group='g')"
     assert len({source, pickle.loads(pickle.dumps(source))}) == 1
+
+
+def test_an_open_file_or_a_set_is_no_path(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file, open(__file__) as text:
+        for path in (file, text, {"a.h5", "b.h5"}, None):
+            with pytest.raises(TypeError, match="Expected a path"):
+                lazyds.HDF5(path)
