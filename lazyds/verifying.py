@@ -1,6 +1,7 @@
 """`verify`: reread a whole cache against its checksums."""
 
 import json
+import os
 
 import xarray as xr
 
@@ -46,9 +47,10 @@ def damage_error(stored: Stored, problems: dict[str, str]) -> CacheError:
 def locate(cache: xr.Dataset | PathLike, options: StorageOptions = None) -> Stored:
     """The build that a path names, or that a dataset was opened from."""
     path = cache.encoding.get("source") if isinstance(cache, xr.Dataset) else cache
+    path = path if isinstance(path, str | os.PathLike) else None
     stored = find_stored(path, options) if path else None
     if stored is None:
-        what = redact(normalize(path)) if path else "This dataset"
+        what = redact(normalize(path)) if path else f"This {type(cache).__name__}"
         raise CacheError(
             f"{what} is not a lazyds cache. Give what materialize returned, or a path that "
             "`lazyds ls` shows."

@@ -13,11 +13,20 @@ _TRUSTED |= sys.stdlib_module_names
 
 
 def module_of(value: Any) -> str:
-    """The module that holds some code. A wrapper's `__module__` is that of what it wraps."""
+    """The module that some code belongs to."""
     if isinstance(value, types.ModuleType):
         return value.__name__
-    own = value.__globals__.get("__name__") if isinstance(value, types.FunctionType) else None
-    return str(own or getattr(value, "__module__", None))
+    if isinstance(value, types.FunctionType) and not is_named(value):
+        return str(value.__globals__.get("__name__"))
+    return str(getattr(value, "__module__", None))
+
+
+def is_named(function: types.FunctionType) -> bool:
+    """Whether its name leads to it. That of a closure does not, even one copied by `wraps`."""
+    found: object = sys.modules.get(function.__module__)
+    for name in function.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return getattr(found, "__func__", found) is function
 
 
 def is_trusted(value: Any) -> bool:

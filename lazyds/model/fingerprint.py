@@ -28,6 +28,7 @@ from lazyds.model.code import (
     globals_of,
     held_by,
     is_library,
+    is_named,
     is_trusted,
     members_of,
     module_of,
@@ -204,8 +205,7 @@ class Fingerprinter:
             if not library:
                 yield self.of((value.__bases__, members_of(value)))
             return
-        # A decorator copies the name of what it wraps, but the code keeps its own.
-        nested = "<" in value.__code__.co_qualname
+        nested = "<" in value.__code__.co_qualname and not is_named(value)
         if nested or not trusted:
             yield from map(self.of, (value.__code__, value.__defaults__, value.__kwdefaults__))
         if nested or not library:

@@ -41,6 +41,8 @@ def concat(datasets: Iterable[xr.Dataset]) -> xr.Dataset:
     They must have the same variables, dtypes and row shapes, the same class numbers and units,
     and equal values in variables without `sample`. Other attrs that differ are dropped.
     """
+    if isinstance(datasets, xr.Dataset):
+        raise TypeError("Give the datasets in a list: lazyds.concat([first, second]).")
     tables = [from_dataset(ds) for ds in datasets]
     if not tables:
         raise DatasetError("There is nothing to join. Give at least one dataset.")

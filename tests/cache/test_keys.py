@@ -80,6 +80,13 @@ def test_a_global_that_only_shares_an_attributes_name_does_not_count(ds):
     assert where(lazyds.materialize(derived)) == where(lazyds.materialize(derived))
 
 
+def test_a_librarys_decorated_function_counts_by_its_name(ds, monkeypatch):
+    function = functools.singledispatch(lambda block: block)
+    function.__module__, function.__qualname__ = "toolz", "dispatched"
+    monkeypatch.setattr("toolz.dispatched", function, raising=False)
+    assert len({where(lazyds.materialize(mapped(ds, function))) for _ in "ab"}) == 1
+
+
 def test_a_version_never_stands_in_for_data_however_it_is_held(ds):
     def by_rows(rows):
         return lambda: ds.id.values[rows]
@@ -154,3 +161,12 @@ def test_what_cannot_be_stored_or_counted_is_refused_with_its_remedy(ds):
         lazyds.select(masked, [0])
     with pytest.raises(lazyds.DatasetError, match="'y' that differ in shape"):
         lazyds.map_batches(lambda b: {"y": [np.ones(n) for n in b["id"]]}, ds)
+
+
+def test_the_wrong_kind_of_argument_is_refused_with_the_right_one(ds, tmp_path):
+    with pytest.raises(TypeError, match="to_dataset"):
+        lazyds.materialize(ds.x)
+    with pytest.raises(TypeError, match="in a list"):
+        lazyds.concat(ds)
+    with pytest.raises(lazyds.CacheError, match="what materialize returned"):
+        lazyds.verify(lazyds.HDF5(tmp_path / "a.h5"))
