@@ -70,7 +70,7 @@ def materialize(
     label = None if version is None else str(version)
     request = Request(root, workspace, compression, size, label, force or force_download)
     with showing(progress):
-        if isinstance(source_or_dataset, xr.Dataset | xr.DataArray):
+        if isinstance(source_or_dataset, xr.Dataset):
             stored = request.of_table(from_dataset(source_or_dataset))
         elif isinstance(found := resolve(source_or_dataset, workspace, storage_options), Stored):
             stored = request.of_table(found.table())

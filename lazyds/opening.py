@@ -99,6 +99,7 @@ def resolve(what: Openable, workspace: Workspace, options: StorageOptions) -> So
     if not isinstance(what, str | os.PathLike | list | tuple):
         raise TypeError(
             f"Expected a source such as lazyds.HDF5(...) or a path, got {type(what).__name__}."
+            + (" Make it a dataset with .to_dataset()." if isinstance(what, xr.DataArray) else "")
         )
     stored = find_stored(what, options) if isinstance(what, str | os.PathLike) else None
     return stored or detect(what, workspace)(what)
