@@ -12,8 +12,7 @@ from lazyds.errors import LazydsError
 from lazyds.progress import printable, showing
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command. The status is 0, 1 for bad data or a failed check, or 2 for bad usage."""
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lazyds", description="HDF5 files and image archives as Zarr caches for PyTorch."
     )
@@ -21,7 +20,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for module in (demo, info, building, housekeeping):
         module.register(commands)
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command. The status is 0, 1 for bad data or a failed check, or 2 for bad usage."""
+    args = make_parser().parse_args(argv)
 
     logger, handler = logging.getLogger("lazyds"), logging.StreamHandler()
     level = logger.level

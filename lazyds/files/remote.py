@@ -30,6 +30,11 @@ class RemoteStore:
         # A query, such as a token for a whole container, belongs at the end of every file's URL.
         self._base, self._query = base.rstrip("/"), mark + query
         self._options = options_for(url, options)
+        if (protocol := url.partition(":")[0]) not in {
+            *fsspec.available_protocols(),
+            *fsspec.registry,
+        }:
+            raise CacheError(f"fsspec knows no protocol {protocol!r}. Check the URL {redact(url)}.")
         self.location = redact(self._base)
 
     def __repr__(self) -> str:

@@ -108,7 +108,8 @@ class Indexed(Column):
         )
 
     def take(self, rows: Rows) -> Array:
-        return self._values(self.variable[rows])
+        # pandas gives the values of an index read-only.
+        return np.require(self._values(self.variable[rows]), requirements="W")
 
     def read(self, start: int, stop: int) -> Array:
         return self._values(self.variable[start:stop]).copy()

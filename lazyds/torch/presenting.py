@@ -156,6 +156,4 @@ def _per_key(functions: Mapping[str, ByValue], item: dict[str, Any]) -> dict[str
 def _tensor(values: Array) -> Any:
     if values.dtype == TEXT:
         return values.tolist()
-    # pandas gives the values of an index read-only.
-    values = values if values.flags.writeable else values.copy()
     return torch.from_numpy(values.view(np.int64) if values.dtype.kind in "mM" else values)
