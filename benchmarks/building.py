@@ -152,7 +152,9 @@ def cluster(workers: int) -> Iterator[Any]:
         yield client
 
 
-def derived(client: Any, source: Path, passes: int, shard_bytes: int) -> tuple[float, int]:
+def derived(
+    client: Any, source: Path, passes: int, shard_bytes: int, watch: bool = True
+) -> tuple[float, int]:
     """The seconds that a derived build takes, and the peak memory of its largest worker."""
     import dask
 
@@ -165,7 +167,7 @@ def derived(client: Any, source: Path, passes: int, shard_bytes: int) -> tuple[f
         work = partial(lazyds.materialize, ds, cache_dir=folder, shard_bytes=shard_bytes)
         with dask.config.set(scheduler=client):
             future, peak = thread.submit(harness.timed, work), 0
-            while not wait([future], timeout=0.02).done:
+            while not wait([future], timeout=0.02 if watch else None).done:
                 peak = max(peak, *map(harness.own_memory, workers))
         cached, elapsed = future.result()
         check(cached.encoding["source"], passes)
@@ -182,7 +184,8 @@ def on_cluster(root: Path, size: float, rounds: int) -> list[Target]:
             derived(client, small, 1, shard_bytes)  # Workers import on their first task.
 
         def elapsed(count: int) -> float:
-            return derived(clients[count], small, passes, shard_bytes)[0]
+            # Watching memory would take its share of the cores that are being timed.
+            return derived(clients[count], small, passes, shard_bytes, watch=False)[0]
 
         times = harness.in_turn({str(n): partial(elapsed, n) for n in clients}, rounds)
         sources = {size: small, 10 * size: source_file(root, 10 * size)}

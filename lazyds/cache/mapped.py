@@ -15,8 +15,9 @@ from lazyds.files.store import LocalStore
 from lazyds.model.column import Array
 from lazyds.model.runs import Rows, cut_runs, offsets_of
 
-# For rows past this size a Python loop costs nothing beside the copying.
+# For rows or runs past these sizes, a Python loop costs little beside the copying.
 _LOOP_BYTES = 256 << 10
+_LOOP_ROWS = 64
 
 
 class Mapped(Chunked):
@@ -37,8 +38,8 @@ class Mapped(Chunked):
         if not (len(rows) and row_bytes):
             return self.empty(len(rows))
         maps, numbers = self._maps, rows // size
-        starts = maps.addresses[numbers]
-        if not starts.all() and not (starts := self._map(maps, numbers)).all():
+        starts = self._map(maps, numbers)
+        if not starts.all():
             out, mapped = self.empty(len(rows)), starts != 0
             out[~mapped] = super().take(rows[~mapped])
             out[mapped] = self.take(rows[mapped])
@@ -48,20 +49,29 @@ class Mapped(Chunked):
             self._check(maps, numbers, copies if size == 1 else None)
         return copies.view(self.dtype).reshape(len(rows), *self.shape[1:])
 
-    def long_runs(self, starts: Rows, counts: Rows) -> Array:
+    def runs(self, starts: Rows, counts: Rows) -> Array:
         maps, row_bytes = self._maps, self.layout.row_bytes
         numbers, within, lengths = cut_runs(self.layout.chunk_rows, starts, counts)
         if not (len(numbers) and row_bytes and (addresses := self._map(maps, numbers)).all()):
-            return super().long_runs(starts, counts)
+            return super().runs(starts, counts)
+        addresses, sizes = addresses + within * row_bytes, lengths * row_bytes
         with maps.reading(numbers):
-            copies = _copy(maps, addresses + within * row_bytes, lengths * row_bytes)
+            if lengths.sum() > _LOOP_ROWS * len(lengths):
+                copies = _copy(maps, addresses, sizes)
+            else:
+                offsets = offsets_of(sizes)
+                each_row = np.repeat(addresses - offsets[:-1], lengths)
+                each_row += np.arange(0, offsets[-1], row_bytes)
+                copies = _gather(maps, each_row, row_bytes)
             self._check(maps, numbers)
         return copies.view(self.dtype).reshape(-1, *self.shape[1:])
 
     def _map(self, maps: Maps, numbers: Rows) -> Rows:
         """The address of each chunk, or zero where there is no room to map its shard."""
-        unmapped = numbers[maps.addresses[numbers] == 0]
-        for shard in np.unique(unmapped // self.layout.chunks_per_shard).tolist():
+        addresses = maps.addresses[numbers]
+        if addresses.all():
+            return addresses
+        for shard in np.unique(numbers[addresses == 0] // self.layout.chunks_per_shard).tolist():
             if not maps.has_room():
                 break
             with self.blaming(shard):

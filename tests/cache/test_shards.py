@@ -76,6 +76,10 @@ def test_many_chunks_in_many_shards(row_bytes, compression):
         np.testing.assert_array_equal(found, values[rows])
         assert found.flags.writeable and found.flags.c_contiguous
         found[:] = 0
+    for count in (2, len(values) // 2):
+        starts = rng.integers(len(values) - count, size=3)
+        expected = np.concatenate([values[start : start + count] for start in starts])
+        np.testing.assert_array_equal(column.runs(starts, np.full(3, count)), expected)
 
 
 def test_scalars_and_text_beyond_one_chunk():
