@@ -56,7 +56,7 @@ def draw(saved: dict[str, Any], path: Path) -> None:
         axes.set_axis_off()
     caption = (
         "Shuffled batches of 256, warm page cache,\nafter the first epoch.\n"
-        "Each loader at its best worker count.\nBars are medians, and lines are ranges.\n"
+        "Worker counts chosen by a short probe.\nBars are medians, and lines are ranges.\n"
         "Each panel has its own linear scale.\n\n" + saved["machine"]
     )
     grid[len(panels)].text(-0.3, 0.5, caption, va="center", linespacing=1.5, in_layout=False)
