@@ -26,8 +26,8 @@ class Recipe:
 
     Attributes:
         name: Names its folder.
-        parts: What the key is a digest of: `content`, `keys`, `options` and, if it is derived,
-            `computation`. They are stored, so that a miss can be explained.
+        parts: What the key is a digest of: `content`, `keys`, `options`, a `revision` past 1,
+            and if it is derived `computation`. They are stored, so that a miss can be explained.
         sources: The `sources` attribute.
         lineage: The datasets and operations that it is derived from.
     """
@@ -147,6 +147,8 @@ def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     changes = []
     if old["content"] != new["content"]:
         changes.append("source changed")
+    if old.get("revision") != new.get("revision"):
+        changes.append("its reader was revised")
     if old["keys"] != new["keys"]:
         changes.append(f"keys differ ({_brief(old['keys'] or 'all', new['keys'] or 'all')})")
     for name in sorted(old["options"].keys() | new["options"].keys()):

@@ -37,11 +37,13 @@ def source_recipe(source: Source, workspace: Workspace) -> Recipe:
     """The recipe for a source, without the options of `materialize`."""
     identity = source.identify(workspace)
     keys = identity.keys
-    parts = {
+    parts: dict[str, Any] = {
         "content": [file.checksum for file in identity.files],
         "keys": dict(keys) if isinstance(keys, Mapping) else keys and sorted(set(keys)),
         "options": {"source": type(source).__name__, **plain(identity.options)},
     }
+    if identity.revision != 1:
+        parts["revision"] = identity.revision
     files = [each for file in identity.files for each in (file, file.unpacked) if each]
     return Recipe(identity.name, parts, [_described(file) for file in files])
 

@@ -38,6 +38,7 @@ from lazyds.model.computed import Computed
 from lazyds.model.dataset import ORIGIN_ATTR
 from lazyds.model.graphs import block_keys, graph_of
 from lazyds.model.provenance import Provenance, Root, key_of, roots_of
+from lazyds.model.released_names import released_fields, released_name
 
 _ATOMS = (type(None), bool, int, float, complex, bytes, range, type(Ellipsis))
 _DATA = (xr.Dataset, xr.DataArray, xr.Variable, da.Array, Column, np.ndarray)
@@ -193,14 +194,15 @@ class Fingerprinter:
 
     def _definition(self, value: types.FunctionType | type) -> Iterator[str]:
         trusted, library = is_trusted(value), is_library(value)
+        module, name = released_name(module_of(value), value.__qualname__)
         if trusted:
-            yield module_of(value)
+            yield module
         else:
             self.user_code.add(value.__qualname__)
             if self._versioned:
                 yield from (value.__name__, *self._held_data(value))
                 return
-        yield value.__qualname__
+        yield name
         if isinstance(value, type):
             if not library:
                 yield self.of((value.__bases__, members_of(value)))
@@ -237,6 +239,8 @@ class Fingerprinter:
             if callable(value) and not is_trusted(value):
                 self.user_code.add(reduced)
             return [module_of(value), reduced, self.of(getattr(value, "__wrapped__", None))]
+        if state := released_fields(value):
+            reduced = (*reduced[:2], state, *reduced[3:])
         return (self.of(list(each) if isinstance(each, Iterator) else each) for each in reduced)
 
     def _held_data(self, value: Any) -> list[str]:

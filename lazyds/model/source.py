@@ -20,12 +20,15 @@ class Identity:
             whose labels or order come from names puts those among its options.
         keys: The data keys asked for, as a list in any order or as a mapping. `None` is all.
         options: Each other setting that changes what is stored, as JSON values.
+        revision: Raise it when a mended reader gives other data for the same files and options.
+            Caches of earlier revisions are then built again.
     """
 
     name: str
     files: Sequence[FileDigest]
     keys: Sequence[str] | Mapping[str, str] | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
+    revision: int = 1
 
 
 @runtime_checkable

@@ -14,6 +14,7 @@ from lazyds.files.workspace import Workspace
 from lazyds.imaging.decode import CHANNELS, MAX_PIXELS
 from lazyds.imaging.fields import encoded_attrs
 from lazyds.model.column import Stretch
+from lazyds.model.released_names import released_fields
 from lazyds.model.source import Identity
 from lazyds.model.table import SAMPLE, Field, Ragged, Table
 from lazyds.sources.checking import check_choice, check_whole, frozen_names
@@ -119,7 +120,7 @@ class Images:
         # Only torchvision makes a class of a folder without images.
         named = isinstance(inputs, Archives) or self.labelling == "torchvision"
         options = {
-            **asdict(self._decoding),
+            **released_fields(self._decoding),
             "size": self.size,
             "class_map": digest_json(self._class_map(workspace, inputs, Report())),
             "labels": digest,

@@ -8,6 +8,7 @@ from lazyds.errors import warn
 from lazyds.files.local import LocalFile
 from lazyds.files.locate import Checksums, File, Paths, freeze_paths
 from lazyds.files.workspace import Workspace
+from lazyds.model.released_names import released_fields
 from lazyds.model.source import Identity
 from lazyds.model.table import Table
 from lazyds.sources.checking import frozen_names, group_path
@@ -75,7 +76,7 @@ class Records:
 
     def identify(self, workspace: Workspace) -> Identity:
         """Say what would be read, without reading any data."""
-        files, options = self._find(workspace), asdict(self._options())
+        files, options = self._find(workspace), released_fields(self._options())
         keys = options.pop("keys")
         if keys and all(name == path for name, path in keys.items()):
             keys = list(keys)
