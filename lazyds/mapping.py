@@ -20,13 +20,13 @@ from lazyds.errors import DatasetError
 from lazyds.imaging.decode import decode_image
 from lazyds.imaging.fields import layout_of
 from lazyds.model.batches import Batch, check_companions, companion_names, item_table
-from lazyds.model.blocks import apart, to_dask
+from lazyds.model.blocks import apart, folded, to_dask
 from lazyds.model.column import Array, Column
-from lazyds.model.computed import Computed, conform, plain_dtype
+from lazyds.model.computed import conform, plain_dtype
 from lazyds.model.graphs import Graph, merged
 from lazyds.model.runs import offsets_of
-from lazyds.model.selection import spliced
 from lazyds.model.table import SAMPLE, Table
+from lazyds.model.views import Spliced
 
 Outputs: TypeAlias = Mapping[str, tuple[DTypeLike, tuple[int, ...]]]
 _BLOCK_BYTES = 64 << 20
@@ -115,17 +115,14 @@ def _inputs(table: Table, edges: list[int]) -> dict[str, da.Array]:
     """Each variable, and each ragged one's counts, in blocks of the same samples."""
 
     def cut(column: Column, at: Any) -> da.Array:
-        lengths = tuple(np.diff(at).tolist())
-        if isinstance(column, Computed):
-            return column.array.rechunk((lengths, *[-1] * (column.array.ndim - 1)))  # type: ignore[no-any-return]
-        return to_dask(column, lengths)
+        return to_dask(column, tuple(np.diff(at).tolist()))
 
     inputs = {}
     for name, field in table.fields.items():
         if dim := table.ragged_dim(name):
             ragged = table.ragged[dim]
             counts = ragged.count.load()
-            values = spliced(field.column, ragged.start.load(), counts)
+            values = folded(Spliced(field.column, ragged.start.load(), counts))
             inputs[name] = cut(values, offsets_of(counts)[edges])
             inputs[companion_names(name)[0]] = cut(ragged.count, edges)
         else:

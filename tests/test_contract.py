@@ -19,6 +19,8 @@ import lazyds
 from lazyds.model import blocks
 from tests.images.making import picture, write_folder, write_tar
 from tests.making import where, write_h5
+from tests.test_docs import ROOT
+from tests.test_docs import blocks as blocks_of
 
 PICTURES = {f"{'ab'[n // 5]}/{n}.jpg": picture(n, (20 + n, 24), "JPEG") for n in range(9)}
 
@@ -256,3 +258,43 @@ def test_the_main_job(shared_data, tmp_path):
                 loss(*batch).backward()
                 optimizer.step()
             assert loss(images, labels).item() < before
+
+
+@dataclass(frozen=True)
+class Counted:
+    """A user's source whose two variables share the work of each block."""
+
+    calls: str
+
+    def identify(self, workspace):
+        return lazyds.Identity("counted", [])
+
+    def read(self, workspace):
+        def load(block):
+            with open(self.calls, "a") as file:
+                file.write(".")
+            return block
+
+        values = da.arange(400, chunks=100).map_blocks(load, meta=np.empty(0, int))
+        return xr.Dataset({"x": ("sample", values), "y": ("sample", values + 1)})
+
+
+@pytest.mark.parametrize("rows", [None, slice(None, None, -1)])
+def test_a_source_of_dask_arrays_builds_in_one_graph(tmp_path, rows):
+    ds = lazyds.open(Counted(str(tmp_path / "calls")))
+    cached = lazyds.materialize(lazyds.select(ds, rows) if rows else ds, shard_bytes=200)
+    assert cached.y.values.tolist() == list(range(1, 401))[rows or slice(None)]
+    assert (tmp_path / "calls").read_text() == "." * 4
+
+
+def test_a_source_is_on_the_fast_path_unless_it_gives_dask_arrays(tmp_path, monkeypatch):
+    adapters = pytest.importorskip("lazyds.torch")
+    ds = lazyds.open(Counted(str(tmp_path / "calls")))
+    for view in (ds, lazyds.concat([lazyds.select(ds, [1]), ds])):
+        with pytest.warns(lazyds.LazydsWarning, match="through dask"):
+            adapters.MapDataset(view)
+    monkeypatch.chdir(tmp_path)
+    manual = {"lazyds": lazyds, "xr": xr, "__name__": __name__}
+    exec(blocks_of(ROOT / "docs/sources.md", "python")[-1], manual)
+    monkeypatch.setattr(da.Array, "compute", None)
+    assert adapters.MapDataset(lazyds.open(manual["Npy"]("rows.npy")))[3]["x"].tolist() == [1] * 4

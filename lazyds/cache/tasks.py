@@ -16,8 +16,9 @@ from lazyds.cache.shards import DamageError, Receipt, audit_shard, write_shard
 from lazyds.digests import digest_arrays
 from lazyds.files.store import Store
 from lazyds.model.arrays import Memory
+from lazyds.model.blocks import computation_of
 from lazyds.model.column import Array, Column
-from lazyds.model.computed import Computed, conform
+from lazyds.model.computed import conform
 from lazyds.model.graphs import Graph, merged
 from lazyds.model.runs import cut_runs, offsets_of
 from lazyds.model.views import Joined
@@ -31,7 +32,7 @@ class Work:
 
     def __init__(self, columns: Mapping[str, Column]) -> None:
         self.columns = columns
-        self.arrays = {n: c.array for n, c in columns.items() if isinstance(c, Computed)}
+        self.arrays = {n: computation_of(c) for n, c in columns.items() if c.uses_dask}
         self.graph, self.names = merged(self.arrays)
 
     def write(

@@ -14,8 +14,7 @@ from lazyds.export.outputs import biggan_outputs, plain_outputs
 from lazyds.export.writing import replacing, write_attrs, write_dataset
 from lazyds.files.urls import PathLike, is_url, normalize, redact
 from lazyds.imaging.fields import layout_of
-from lazyds.model.blocks import columns_under
-from lazyds.model.computed import Computed
+from lazyds.model.blocks import columns_under, computation_of
 from lazyds.model.dataset import from_dataset
 from lazyds.model.provenance import roots_of
 from lazyds.model.table import CACHE_ATTRS, Table
@@ -91,7 +90,7 @@ def _target(path: PathLike, ds: xr.Dataset, table: Table) -> Path:
 
 def _is_source(target: Path, ds: xr.Dataset, table: Table) -> bool:
     columns = [column for _, column in table.columns()]
-    for array in [column.array for column in columns if isinstance(column, Computed)]:
+    for array in [computation_of(column) for column in columns if column.uses_dask]:
         columns += columns_under(array)
     roots = {id(root): root for column in columns for root in roots_of(column.provenance)}
     paths = [path for root in roots.values() for path in root.paths()]

@@ -6,9 +6,8 @@ import json
 import math
 import os
 import uuid
-from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +17,9 @@ import numpy as np
 from lazyds.errors import DatasetError, LazydsError
 from lazyds.export.outputs import Output
 from lazyds.files.store import TEMPORARY_SUFFIX
+from lazyds.model.blocks import read_edges
 from lazyds.model.column import SLAB_BYTES, TEXT, Array
-from lazyds.model.computed import Computed
+from lazyds.threads import read_ahead, usable_cores
 
 # A chunk is held whole while it is written.
 _MOST_CHUNK_BYTES = 1 << 30
@@ -108,44 +108,31 @@ def _bands(output: Output, unit: int) -> Generator[tuple[Any, Array], None, None
     if not output.shape:
         yield (), output.column.load()
         return
-    length = output.shape[0] if all(output.shape) else 0
+    if not all(output.shape):
+        return
     held: list[Array] = []
     start = stop = 0
-    with contextlib.closing(_pieces(output, length)) as pieces:
+    with contextlib.closing(_pieces(output)) as pieces:
         for piece in pieces:
             held.append(piece)
             stop += len(piece)
-            end = stop if stop == length else stop - stop % unit
+            end = stop if stop == output.shape[0] else stop - stop % unit
             if end > start:
                 rows = held[0] if len(held) == 1 else np.concatenate(held)
                 yield slice(start, end), rows[: end - start]
                 held, start = [rows[end - start :].copy()] if end < stop else [], end
 
 
-def _pieces(output: Output, length: int) -> Generator[Array, None, None]:
+def _pieces(output: Output) -> Generator[Array, None, None]:
     """The rows in order, read ahead on threads, since a source may have to decode them."""
     column = output.column.for_storage()
     row_bytes = max(1, column.row_bytes)
-    step = column.block_rows or max(1, SLAB_BYTES // row_bytes)
-    edges = [*range(0, length, step), length]
-    if isinstance(column, Computed) and length:
-        step = max(column.array.chunks[0])
-        edges = [0, *itertools.accumulate(column.array.chunks[0])]
-    threads = min(_MOST_THREADS, os.cpu_count() or 1)
+    edges = read_edges(column, column.block_rows or max(1, SLAB_BYTES // row_bytes))
+    threads, step = usable_cores(_MOST_THREADS), int(np.diff(edges).max(initial=1))
     ahead = max(1, min(4 * threads, _READ_AHEAD_BYTES // (step * row_bytes)))
 
     def read(start: int, stop: int) -> Array:
         rows = output.convert(column.read(start, stop))
         return np.ascontiguousarray(rows, output.dtype)
 
-    running: deque[Future[Array]] = deque()
-    pool = ThreadPoolExecutor(threads)
-    try:
-        for start, stop in itertools.pairwise(edges):
-            running.append(pool.submit(read, start, stop))
-            if len(running) > ahead:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+    return read_ahead((partial(read, *each) for each in itertools.pairwise(edges)), threads, ahead)

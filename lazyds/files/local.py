@@ -3,13 +3,14 @@
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from io import FileIO
 from typing import NamedTuple, Self
 
 from lazyds.errors import MissingFileError, SourceError
+from lazyds.files.ranges import Range, fill_ranges
 
 
 class Stamp(NamedTuple):
@@ -80,6 +81,10 @@ class LocalFile:
                 self._expect(os.fstat(handle.fileno()))
                 raise
             self._expect(os.fstat(handle.fileno()))
+
+    def read_into(self, ranges: Iterable[Range]) -> None:
+        with self.open() as handle:
+            fill_ranges(handle, ranges, self.label)
 
     def _expect(self, status: os.stat_result) -> None:
         if Stamp.of(status) != self.stamp:

@@ -8,7 +8,6 @@ import numpy as np
 
 from lazyds.errors import DatasetError
 from lazyds.model.column import Column
-from lazyds.model.computed import Computed
 from lazyds.model.table import SAMPLE, Field, Table
 
 Layout: TypeAlias = Literal["encoded", "chw", "hwc", "hw"]
@@ -59,7 +58,7 @@ def find_image(table: Table, key: str | None = None) -> str:
 def name_of(table: Table) -> Callable[[int], str]:
     """How an error names the image in a row: by its member's name, where the table has that."""
     field = table.fields.get("name")
-    named = field and field.dims == (SAMPLE,) and not isinstance(field.column, Computed)
+    named = field and field.dims == (SAMPLE,) and not field.column.uses_dask
     return functools.partial(_describe, field.column if field and named else None)
 
 

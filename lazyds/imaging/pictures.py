@@ -1,10 +1,9 @@
 """A dataset's images as arrays, however they are stored."""
 
 import itertools
-import os
-from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -15,9 +14,10 @@ from lazyds.errors import DatasetError, SourceError
 from lazyds.imaging.decode import CHANNELS, decode_image
 from lazyds.imaging.fields import find_image, layout_of, name_of
 from lazyds.model.batches import read_batch
-from lazyds.model.computed import Computed
-from lazyds.model.runs import Rows, offsets_of
+from lazyds.model.blocks import read_edges
+from lazyds.model.runs import Rows
 from lazyds.model.table import Table
+from lazyds.threads import read_ahead, usable_cores
 
 Picture: TypeAlias = NDArray[np.uint8]
 _TASK_ROWS = 8
@@ -63,18 +63,14 @@ class Pictures:
 
     def every(self) -> Generator[Picture, None, None]:
         """All the images in order, read a little ahead on threads that end when this is closed."""
-        column, threads = self.field.column, min(_MOST_THREADS, os.cpu_count() or 1)
-        edges = itertools.chain(range(0, len(self), _TASK_ROWS), [len(self)])
-        if isinstance(column, Computed) and self.layout != "encoded":
-            # Any row of a dask block costs the whole block.
-            edges, threads = itertools.chain(offsets_of(np.array(column.array.chunks[0]))), 1
-        with ThreadPoolExecutor(threads) as pool:
-            tasks = (pool.submit(list, self.take(np.arange(*e))) for e in itertools.pairwise(edges))
-            pending = deque(itertools.islice(tasks, threads))
-            while pending:
-                done = pending.popleft().result()
-                pending.extend(itertools.islice(tasks, 1))
-                yield from done
+        ragged = self.table.ragged.get(self.field.dims[0])
+        column = ragged.count if ragged else self.field.column
+        # dask's blocks are large, so only one is read ahead.
+        threads = 1 if column.uses_dask else usable_cores(_MOST_THREADS)
+        pairs = itertools.pairwise(read_edges(column, _TASK_ROWS))
+        jobs = (partial(list, self.take(np.arange(*pair))) for pair in pairs)
+        with closing(read_ahead(jobs, threads, threads)) as batches:
+            yield from itertools.chain.from_iterable(batches)
 
     def _decoded(self, rows: Rows) -> Iterator[Picture]:
         files = read_batch(self.table.only([self.key]), rows).pieces(self.key)

@@ -91,7 +91,7 @@ class PackedText(Column):
     """Strings as UTF-8 bytes end to end, which processes can share as they cannot share `str`."""
 
     def __init__(self, utf8: Column, offsets: Column) -> None:
-        self.utf8, self.offsets = utf8, offsets
+        self.inputs = self.utf8, self.offsets = utf8, offsets
         self.shape, self.dtype = (len(offsets) - 1,), TEXT
 
     def take(self, rows: Rows) -> Array:
@@ -100,10 +100,6 @@ class PackedText(Column):
         packed, edges = self.utf8.runs(starts, counts).tobytes(), offsets_of(counts).tolist()
         texts = [packed[begin:end].decode() for begin, end in itertools.pairwise(edges)]
         return np.array(texts, TEXT)
-
-    def release(self) -> None:
-        self.utf8.release()
-        self.offsets.release()
 
 
 def pack_text(texts: Iterable[str]) -> tuple[Array, Rows]:

@@ -14,7 +14,8 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Alias, DataNode, Task
 from dask.utils import parse_bytes
 
-from lazyds.model.column import Array, Column
+from lazyds.model.column import Array, Column, ColumnView
+from lazyds.model.computed import Computed, conform
 from lazyds.model.graphs import merged
 from lazyds.model.provenance import Provenance, token_of
 from lazyds.model.table import Table
@@ -41,9 +42,12 @@ def read_block(block: Block) -> Array:
     return block.part.read(0, len(block.part)) if block.part.shape else block.part.load()
 
 
-def to_dask(column: Column, lengths: tuple[int, ...]) -> da.Array:
-    """A column as a dask array with blocks of these numbers of whole rows."""
-    provenance = column.provenance
+def to_dask(column: Column, lengths: tuple[int, ...] | None = None) -> da.Array:
+    """A column as a dask array that keys can identify, with blocks of these numbers of rows."""
+    if isinstance(column, Computed):
+        array = column.array
+        return array if lengths is None else array.rechunk((lengths, *[-1] * (array.ndim - 1)))
+    provenance, lengths = column.provenance, auto_lengths([column]) if lengths is None else lengths
     name = "lazyds-" + token_of((provenance, lengths))
     layer = _layer(name, column)
     if not column.shape:
@@ -54,6 +58,33 @@ def to_dask(column: Column, lengths: tuple[int, ...]) -> da.Array:
     chunks = (lengths, *((size,) for size in column.shape[1:])) if column.shape else ()
     meta = np.empty((0,) * len(column.shape), column.dtype)
     return da.Array(HighLevelGraph({name: layer}, {name: set()}), name, chunks, meta=meta)
+
+
+def computation_of(column: Column) -> da.Array:
+    """The whole computation behind a column that `uses_dask`, with no graph inside a task."""
+    if isinstance(column, ColumnView) and column.uses_dask:
+        array: da.Array = column.apply(*apart(map(computation_of, column.inputs)))
+        return array
+    array = to_dask(column)
+    if array.dtype == column.dtype:
+        return array
+    meta = np.empty((0,) * array.ndim, column.dtype)
+    return array.map_blocks(conform, getattr(column, "name", ""), column.dtype, meta=meta)
+
+
+def read_edges(column: Column, step: int) -> list[int]:
+    """Where to cut a pass over a column: at each `step`, or so that dask repeats no block."""
+    if column.uses_dask and len(column):
+        return [0, *itertools.accumulate(computation_of(column).chunks[0])]
+    return [*range(0, len(column), step), len(column)]
+
+
+def folded(view: ColumnView) -> Column:
+    """A view, as part of the graph of any edited input: nothing but that graph identifies one."""
+    for each in view.inputs:
+        if isinstance(each, Computed):
+            return Computed(view.apply(*apart(map(to_dask, view.inputs))), each.name)
+    return view
 
 
 def cut_rows(array: da.Array, column: Column, sizes: list[Any]) -> da.Array:

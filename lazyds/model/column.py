@@ -1,8 +1,9 @@
 """The reader behind one variable."""
 
+import copy
 import math
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -29,12 +30,16 @@ class Column:
     and its pickle must be small and hold no handle.
 
     Attributes:
+        inputs: The columns that it reads through.
+        uses_dask: Whether a read runs a dask graph, which takes milliseconds however small it is.
         block_rows: How many rows to read at once, where rows cost much more than their bytes.
         grain: How many rows are stored together, so that reading one fetches them all.
     """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    inputs: Sequence["Column"] = ()
+    uses_dask: bool = False
     block_rows: int | None = None
     grain: int = 1
 
@@ -95,18 +100,16 @@ class Column:
 
     def pick(self, rows: Rows) -> "Column":
         """Like `part`, for chosen rows."""
-        return Picked(self, rows)
+        return Selected(self, rows)
 
     def for_storage(self) -> "Column":
         """The column as a build reads it. Override it to add checks too slow for training."""
         return self
 
-    def storage_rows(self) -> Rows | None:
-        """Where each row lies in storage, if the rows may be out of their stored order."""
-        return None
-
     def release(self) -> None:
         """Close any file that is held open. A later read opens it again."""
+        for column in self.inputs:
+            column.release()
 
     @cached_property
     def provenance(self) -> Provenance:
@@ -127,13 +130,37 @@ class RunColumn(Column):
         raise NotImplementedError
 
 
-class Stretch(Column):
+class ColumnView(Column):
+    """Rows of other columns. It passes every hook on, so a subclass only says which rows it has."""
+
+    def __init__(self, inputs: Sequence[Column], length: int | None = None) -> None:
+        self.inputs, self.dtype, shape = tuple(inputs), inputs[0].dtype, inputs[0].shape
+        self.shape = shape if length is None else (length, *shape[1:])
+        self.uses_dask = any(each.uses_dask for each in inputs)
+        self.block_rows = min((each.block_rows for each in inputs if each.block_rows), default=None)
+        self.grain = max(each.grain for each in inputs)
+
+    @property
+    def column(self) -> Column:
+        """The input of a view that has only one."""
+        return self.inputs[0]
+
+    def apply(self, *arrays: Any) -> Any:
+        """The view of whole arrays that stand for its inputs, such as dask's."""
+        raise NotImplementedError
+
+    def for_storage(self) -> Column:
+        view = copy.copy(self)
+        view.inputs = tuple(column.for_storage() for column in self.inputs)
+        return view
+
+
+class Stretch(ColumnView):
     """Consecutive rows of another column."""
 
     def __init__(self, column: Column, start: int, stop: int) -> None:
-        self.column, self.start = column, start
-        self.shape, self.dtype = (stop - start, *column.shape[1:]), column.dtype
-        self.block_rows = column.block_rows
+        super().__init__([column], stop - start)
+        self.start = start
 
     def take(self, rows: Rows) -> Array:
         return self.column.take(rows + self.start)
@@ -144,25 +171,37 @@ class Stretch(Column):
     def runs(self, starts: Rows, counts: Rows) -> Array:
         return self.column.runs(starts + self.start, counts)
 
-    def for_storage(self) -> Column:
-        return Stretch(self.column.for_storage(), self.start, self.start + len(self))
+    def apply(self, *arrays: Any) -> Any:
+        return arrays[0][self.start : self.start + len(self)]
 
-    def release(self) -> None:
-        self.column.release()
+    def part(self, start: int, stop: int) -> Column:
+        return self.column.part(self.start + start, self.start + stop)
 
 
-class Picked(Column):
+class Selected(ColumnView):
     """Chosen rows of another column."""
 
     def __init__(self, column: Column, rows: Rows) -> None:
-        self.column, self.rows = column, rows
-        self.shape, self.dtype = (len(rows), *column.shape[1:]), column.dtype
+        if isinstance(column, Selected):
+            rows, column = column.rows[rows], column.column
+        super().__init__([column], len(rows))
+        self.rows: Rows = rows
 
     def take(self, rows: Rows) -> Array:
         return self.column.take(self.rows[rows])
 
-    def for_storage(self) -> Column:
-        return Picked(self.column.for_storage(), self.rows)
+    def apply(self, *arrays: Any) -> Any:
+        return arrays[0][self.rows]
+
+    def part(self, start: int, stop: int) -> Column:
+        return self.column.pick(self.rows[start:stop])
+
+    def pick(self, rows: Rows) -> Column:
+        return self.column.pick(self.rows[rows])
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        return ("rows", self.column.provenance, digest_arrays([self.rows]))
 
 
 class Content(Root):

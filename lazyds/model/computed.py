@@ -20,10 +20,12 @@ def plain_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return TEXT if dtype.kind in "OSUT" else dtype.newbyteorder("=")
 
 
-def conform(values: Any, name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+def conform(
+    values: Any, name: str, dtype: np.dtype[Any], shape: tuple[int, ...] | None = None
+) -> Array:
     """Computed values as a column gives them. Dask takes shapes and dtypes on trust; we do not."""
     array = np.asarray(values)
-    if array.shape != shape:
+    if shape not in (None, array.shape):
         raise DatasetError(
             f"A block of {name!r} was declared with shape {shape} but came out as {array.shape}. "
             "Declare its true chunks or output sizes, and give every row one shape."
@@ -59,6 +61,8 @@ def _remedy(name: str, example: object) -> str:
 
 class Computed(Column):
     """A dask array that is not one of ours, or no longer is. Slow to read, and never wrong."""
+
+    uses_dask = True
 
     def __init__(self, array: da.Array, name: str) -> None:
         self.array, self.name = array, name

@@ -4,16 +4,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import dask.array as da
 import numpy as np
 import xarray as xr
 
 from lazyds.digests import digest_arrays
 from lazyds.errors import DatasetError
 from lazyds.model.arrays import Memory
-from lazyds.model.blocks import apart, auto_lengths, to_dask
+from lazyds.model.blocks import folded
 from lazyds.model.column import Column
-from lazyds.model.computed import Computed
 from lazyds.model.dataset import from_dataset, to_dataset
 from lazyds.model.runs import offsets_of
 from lazyds.model.table import CACHE_ATTRS, Field, Ragged, Table, make_origin
@@ -54,7 +52,7 @@ def concat(datasets: Iterable[xr.Dataset]) -> xr.Dataset:
     fields = {}
     for name, each in first.fields.items():
         parts = [table.fields[name] for table in tables]
-        column = _joined([part.column for part in parts], name) if name in items else each.column
+        column = folded(Joined([part.column for part in parts])) if name in items else each.column
         attrs = _common([part.attrs for part in parts], f" of {name!r}")
         fields[name] = replace(each, column=column, attrs=attrs)
     ragged = {dim: _joined_ragged(tables, dim) for dim in first.ragged}
@@ -115,15 +113,6 @@ def _equal(one: Any, other: Any) -> bool:
         one, other = np.asarray(one).tolist(), np.asarray(other).tolist()
     # Comparing the text too makes NaN equal to itself.
     return repr(one) == repr(other) or (np.isscalar(one) and np.isscalar(other) and one == other)
-
-
-def _joined(columns: list[Column], name: str) -> Column:
-    if not any(isinstance(column, Computed) for column in columns):
-        return Joined(columns)
-    arrays = [
-        c.array if isinstance(c, Computed) else to_dask(c, auto_lengths([c])) for c in columns
-    ]
-    return Computed(da.concatenate(apart(arrays)), name)
 
 
 def _joined_ragged(tables: list[Table], dim: str) -> Ragged:

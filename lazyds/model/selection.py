@@ -9,12 +9,12 @@ import xarray as xr
 from lazyds.digests import digest_arrays
 from lazyds.errors import DatasetError
 from lazyds.model.arrays import Memory
-from lazyds.model.column import Column
-from lazyds.model.computed import Computed
+from lazyds.model.blocks import folded
+from lazyds.model.column import Selected
 from lazyds.model.dataset import from_dataset, to_dataset
-from lazyds.model.runs import Rows, expand_runs, offsets_of
+from lazyds.model.runs import Rows, offsets_of
 from lazyds.model.table import SAMPLE, Ragged, Table, make_origin
-from lazyds.model.views import Selected, Spliced
+from lazyds.model.views import Spliced
 
 
 def select(ds: xr.Dataset, rows: Any) -> xr.Dataset:
@@ -57,7 +57,7 @@ class RowError(DatasetError, IndexError):
 def select_rows(table: Table, rows: Rows) -> Table:
     """The table of some samples."""
     fields = {
-        name: replace(each, column=_selected(each.column, rows))
+        name: replace(each, column=folded(Selected(each.column, rows)))
         if each.dims[:1] == (SAMPLE,)
         else each
         for name, each in table.fields.items()
@@ -85,7 +85,7 @@ def narrowed(table: Table) -> Table:
         ragged[dim] = Ragged(Memory(new_starts), each.count, origin)
         for name, field in table.fields.items():
             if table.ragged_dim(name) == dim:
-                fields[name] = replace(field, column=spliced(field.column, *runs))
+                fields[name] = replace(field, column=folded(Spliced(field.column, *runs)))
     return Table(fields, ragged, table.attrs)
 
 
@@ -97,17 +97,3 @@ def _distinct_runs(starts: Rows, counts: Rows) -> tuple[Rows, Rows]:
     leader = np.empty_like(order)
     leader[order] = order[new][np.cumsum(new) - 1]
     return np.unique(leader, return_inverse=True)
-
-
-# Computed variables stay in dask's graph, where a cluster can share out their work.
-def _selected(column: Column, rows: Rows) -> Column:
-    if isinstance(column, Computed):
-        return Computed(column.array[rows], column.name)
-    return Selected(column, rows)
-
-
-def spliced(column: Column, starts: Rows, counts: Rows) -> Column:
-    """Chosen runs of a column, end to end."""
-    if isinstance(column, Computed):
-        return _selected(column, expand_runs(starts, counts))
-    return Spliced(column, starts, counts)

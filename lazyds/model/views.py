@@ -1,37 +1,22 @@
 """Columns that rearrange other columns, and copy nothing until they are read."""
 
-import copy
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from lazyds.digests import digest_arrays
-from lazyds.model.column import Array, Column, Picked, RunColumn
+from lazyds.model.column import Array, Column, ColumnView, RunColumn, Selected
 from lazyds.model.provenance import Provenance, Root
 from lazyds.model.runs import Rows, cut_runs, expand_runs, group_by, merge_runs, offsets_of
 
 
-class _View(Column):
-    def __init__(self, column: Column, shape: tuple[int, ...]) -> None:
-        self.column = column
-        self.shape, self.dtype, self.block_rows = shape, column.dtype, column.block_rows
-        self.grain = column.grain
-
-    def for_storage(self) -> Column:
-        view = copy.copy(self)
-        view.column = self.column.for_storage()
-        return view
-
-    def release(self) -> None:
-        self.column.release()
-
-
-class Named(_View):
+class Named(ColumnView):
     """A variable of a source or a cache, which knows whose it is."""
 
     def __init__(self, column: Column, root: Root, name: str) -> None:
-        super().__init__(column, column.shape)
+        super().__init__([column])
         self.root, self.name = root, name
 
     def take(self, rows: Rows) -> Array:
@@ -46,6 +31,9 @@ class Named(_View):
     def load(self) -> Array:
         return self.column.load()
 
+    def apply(self, *arrays: Any) -> Any:
+        return arrays[0]
+
     def part(self, start: int, stop: int) -> Column:
         return self.column.part(start, stop)
 
@@ -57,33 +45,7 @@ class Named(_View):
         return (self.root, self.name)
 
 
-class Selected(_View):
-    """Chosen rows of a column, which remember where they come from."""
-
-    def __init__(self, column: Column, rows: Rows) -> None:
-        if isinstance(column, Selected):
-            rows, column = column.rows[rows], column.column
-        super().__init__(column, (len(rows), *column.shape[1:]))
-        self.rows: Rows = rows
-
-    def take(self, rows: Rows) -> Array:
-        return self.column.take(self.rows[rows])
-
-    def part(self, start: int, stop: int) -> Column:
-        return self.column.pick(self.rows[start:stop])
-
-    def pick(self, rows: Rows) -> Column:
-        return self.column.pick(self.rows[rows])
-
-    def storage_rows(self) -> Rows:
-        return self.rows
-
-    @cached_property
-    def provenance(self) -> Provenance:
-        return ("rows", self.column.provenance, digest_arrays([self.rows]))
-
-
-class Spliced(_View, RunColumn):
+class Spliced(ColumnView, RunColumn):
     """Chosen runs of a column, end to end."""
 
     def __init__(self, column: Column, starts: Rows, counts: Rows) -> None:
@@ -92,7 +54,7 @@ class Spliced(_View, RunColumn):
         starts, counts = merge_runs(starts, counts)
         self.starts: Rows = starts
         self.bounds = offsets_of(counts)
-        super().__init__(column, (int(self.bounds[-1]), *column.shape[1:]))
+        super().__init__([column], int(self.bounds[-1]))
 
     def locate(self, starts: Rows, counts: Rows) -> tuple[Rows, Rows]:
         """The same runs, as rows of the underlying column."""
@@ -101,6 +63,9 @@ class Spliced(_View, RunColumn):
 
     def runs(self, starts: Rows, counts: Rows) -> Array:
         return self.column.runs(*self.locate(starts, counts))
+
+    def apply(self, *arrays: Any) -> Any:
+        return arrays[0][expand_runs(self.starts, np.diff(self.bounds))]
 
     def part(self, start: int, stop: int) -> Column:
         located = self.locate(np.array([start]), np.array([stop - start]))
@@ -111,20 +76,17 @@ class Spliced(_View, RunColumn):
         return ("runs", self.column.provenance, digest_arrays([self.starts, self.bounds]))
 
 
-class Joined(Column):
+class Joined(ColumnView):
     """Columns of one dtype and row shape, one after another."""
 
     def __init__(self, columns: Sequence[Column]) -> None:
-        self.columns = list(columns)
         self.bounds = offsets_of(np.array([len(column) for column in columns]))
-        self.shape, self.dtype = (int(self.bounds[-1]), *columns[0].shape[1:]), columns[0].dtype
-        self.block_rows = min((c.block_rows for c in columns if c.block_rows), default=None)
-        self.grain = max(column.grain for column in columns)
+        super().__init__(columns, int(self.bounds[-1]))
 
     def take(self, rows: Rows) -> Array:
         out = self.empty(len(rows))
         for index, at in group_by(np.searchsorted(self.bounds, rows, "right") - 1):
-            out[at] = self.columns[index].take(rows[at] - self.bounds[index])
+            out[at] = self.inputs[index].take(rows[at] - self.bounds[index])
         return out
 
     def read(self, start: int, stop: int) -> Array:
@@ -136,36 +98,32 @@ class Joined(Column):
         offsets = offsets_of(lengths)
         out = self.empty(int(offsets[-1]))
         for index, at in group_by(segments):
-            values = self.columns[index].runs(within[at], lengths[at])
+            values = self.inputs[index].runs(within[at], lengths[at])
             _scatter(out, *merge_runs(offsets[at], lengths[at]), values)
         return out
 
     def part(self, start: int, stop: int) -> Column:
         parts = [column.part(begin, end) for column, begin, end in self._cut(start, stop)]
-        return Joined(parts or [self.columns[0].part(0, 0)])
+        return Joined(parts or [self.inputs[0].part(0, 0)])
 
     def pick(self, rows: Rows) -> Column:
         groups = list(group_by(np.searchsorted(self.bounds, rows, "right") - 1))
         if not groups:
             return self.part(0, 0)
-        parts = [self.columns[index].pick(rows[at] - self.bounds[index]) for index, at in groups]
-        return Picked(Joined(parts), np.argsort(np.concatenate([at for _, at in groups])))
+        parts = [self.inputs[index].pick(rows[at] - self.bounds[index]) for index, at in groups]
+        return Selected(Joined(parts), np.argsort(np.concatenate([at for _, at in groups])))
 
     def _cut(self, start: int, stop: int) -> list[tuple[Column, int, int]]:
         cuts = cut_runs(self.bounds, np.array([start]), np.array([stop - start]))
         pieces = zip(*(each.tolist() for each in cuts), strict=True)
-        return [(self.columns[index], begin, begin + count) for index, begin, count in pieces]
+        return [(self.inputs[index], begin, begin + count) for index, begin, count in pieces]
 
-    def for_storage(self) -> Column:
-        return Joined([column.for_storage() for column in self.columns])
-
-    def release(self) -> None:
-        for column in self.columns:
-            column.release()
+    def apply(self, *arrays: Any) -> Any:
+        return np.concatenate(arrays)
 
     @cached_property
     def provenance(self) -> Provenance:
-        return ("joined", *(column.provenance for column in self.columns))
+        return ("joined", *(column.provenance for column in self.inputs))
 
 
 def _bare(column: Column) -> Column:

@@ -14,15 +14,14 @@ from lazyds.files.local import LocalFile
 from lazyds.files.locate import Checksums, File
 from lazyds.files.urls import PathLike, normalize, redact
 from lazyds.files.workspace import Workspace
-from lazyds.model.column import Array, Column
+from lazyds.model.column import Array, Column, Selected
 from lazyds.model.runs import Rows
 from lazyds.model.source import Identity
 from lazyds.model.table import SAMPLE, Field, Table
-from lazyds.model.views import Selected
 from lazyds.sources.checking import check_choice, check_whole
 from lazyds.sources.describing import describe
 from lazyds.sources.images import tar
-from lazyds.sources.images.members import Stage, read_into
+from lazyds.sources.images.members import Stage
 from lazyds.sources.unpickling import PickledArray, unpickle
 
 # Raise this when what the stage holds changes, so that old ones are not read.
@@ -228,8 +227,7 @@ def _in_archive(file: LocalFile, test: bool) -> tuple[_Edition, Iterator[tuple[A
 
 def _load(file: LocalFile, offset: int, size: int, label: str | None = None) -> Any:
     data = bytearray(size)
-    with file.open() as handle:
-        read_into(handle, offset, memoryview(data))
+    file.read_into([(offset, memoryview(data))])
     return unpickle(io.BytesIO(data), label or file.label)
 
 

@@ -10,10 +10,11 @@ import torch
 from lazyds.errors import DatasetError
 from lazyds.model.arrays import Memory
 from lazyds.model.column import Array
-from lazyds.model.loading import load_table, usable_cores
+from lazyds.model.loading import load_table
 from lazyds.model.selection import narrowed
 from lazyds.model.table import Table
 from lazyds.progress import format_bytes, progress
+from lazyds.threads import usable_cores
 
 
 def recycle_batches() -> None:

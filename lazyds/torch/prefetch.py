@@ -1,7 +1,5 @@
 """One pass over a rank's share of an epoch, read ahead on threads."""
 
-import collections
-import contextlib
 import functools
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -17,6 +15,7 @@ from lazyds.model.loading import load_table
 from lazyds.model.runs import Rows
 from lazyds.model.selection import select_rows
 from lazyds.model.table import Table
+from lazyds.threads import read_ahead
 from lazyds.torch.order import Epoch
 from lazyds.torch.position import Share
 from lazyds.torch.sampling import sample_bytes
@@ -61,29 +60,20 @@ class Pass:
 
     def batches(self, threads: int) -> Generator[Any, None, None]:
         """Closing the generator, as leaving a loop does, ends every thread."""
-        with contextlib.ExitStack() as stack:
-
-            def pool(size: int) -> Executor:
-                executor = ThreadPoolExecutor(size, thread_name_prefix="lazyds-stream")
-                stack.callback(executor.shutdown, cancel_futures=True)
-                return executor
-
-            # They stop in reverse, so that each is freed from waiting for the one after it.
-            workers = pool(max(1, threads))
-            in_flight, jobs = threads + 2, self._jobs()
-            if self.windowed:
-                jobs = self._window_jobs(self._windows(pool(1), pool(_WINDOW_READERS)), in_flight)
-            if not threads:
-                for job in jobs:
-                    yield from job()
-                return
-            pending: collections.deque[Future[list[Any]]] = collections.deque()
-            for job in jobs:
-                pending.append(workers.submit(job))
-                if len(pending) == in_flight:
-                    yield from pending.popleft().result()
-            while pending:
-                yield from pending.popleft().result()
+        # A pool starts no thread until it is given work.
+        loader, readers = (ThreadPoolExecutor(n, "lazyds-window") for n in (1, _WINDOW_READERS))
+        jobs = self._jobs()
+        if self.windowed:
+            jobs = self._window_jobs(self._windows(loader, readers), threads + 2)
+        results = read_ahead(jobs, threads, threads + 1)
+        try:
+            for batches in results:
+                yield from batches
+        finally:
+            # In this order, each is freed from waiting for the one before it.
+            readers.shutdown(cancel_futures=True)
+            loader.shutdown(cancel_futures=True)
+            results.close()
 
     def _steps_per_job(self) -> int:
         rows = min(_JOB_ROWS, _JOB_BYTES // max(1, sample_bytes(self.table)))

@@ -13,7 +13,6 @@ from lazyds.errors import DatasetError, warn
 from lazyds.imaging.fields import find_image, layout_of, name_of
 from lazyds.model.batches import Batch, check_companions, item_table
 from lazyds.model.column import TEXT, Array
-from lazyds.model.computed import Computed
 from lazyds.model.dataset import from_dataset
 from lazyds.model.draws import Seeds
 from lazyds.model.runs import Rows
@@ -62,12 +61,13 @@ def adapted_table(
         keys = ["image", "label"]
     table = item_table(ds, keys)
     check_companions(table)
-    slow = [name for name, each in table.fields.items() if isinstance(each.column, Computed)]
+    slow = [name for name, each in table.fields.items() if each.column.uses_dask]
     if slow and not in_memory:
         warn(
-            f"{slow} have been edited, reordered or chunked outside lazyds, so each batch is "
-            "computed through dask, which is slow. Open with lazyds.open and choose samples with "
-            "lazyds.select, or store the result with lazyds.materialize."
+            f"{slow} come as dask arrays from their source, or were edited, reordered or chunked "
+            "outside lazyds, so each batch is computed through dask, which is slow. Open with "
+            "lazyds.open and choose samples with lazyds.select, or store the result with "
+            "lazyds.materialize."
         )
     return table
 

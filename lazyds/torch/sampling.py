@@ -8,6 +8,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from lazyds.errors import DatasetError, warn
+from lazyds.model.column import Selected
 from lazyds.model.dataset import from_dataset
 from lazyds.model.splitting import codes_of
 from lazyds.model.table import SAMPLE, Table
@@ -73,9 +74,10 @@ def _plan_blocks(table: Table, budget: int) -> tuple[Blocks, Any]:
             "it, which gives small chunks."
         )
     multiple = _BLOCKS_MULTIPLE if count >= _FEWEST_BLOCKS else 8 if count >= 8 else 1
-    stored = column.storage_rows() if heaviest.dims[0] == SAMPLE else None
     if heaviest.dims[0] != SAMPLE:
-        stored = table.ragged[heaviest.dims[0]].count.storage_rows()
+        column = table.ragged[heaviest.dims[0]].count
+    # Only the outermost selection is undone. To look deeper would change released orders.
+    stored = column.rows if isinstance(column, Selected) else None
     in_order = stored is None or (np.diff(stored) >= 0).all()
     order = None if stored is None or in_order else np.argsort(stored, kind="stable")
     return Blocks(rows, count // multiple * multiple), order

@@ -19,9 +19,9 @@ from lazyds.errors import DatasetError, warn
 from lazyds.model.batches import Batch
 from lazyds.model.draws import Seeds
 from lazyds.model.fingerprint import Fingerprinter, UnidentifiedError
-from lazyds.model.loading import usable_cores
 from lazyds.model.runs import Rows
 from lazyds.model.table import Table
+from lazyds.threads import usable_cores
 from lazyds.torch.collation import collate
 from lazyds.torch.devices import Mover
 from lazyds.torch.memory import held_in_memory, recycle_batches
@@ -220,7 +220,7 @@ class StreamDataset(IterableDataset[Any]):
         if not steps:
             ended()
             return iter(())
-        threads = 1 if worker else min(usable_cores(), _MOST_THREADS)
+        threads = 1 if worker else usable_cores(_MOST_THREADS)
         threads = threads if self._threads is None else self._threads
         return self._run(epoch, share, steps, given, threads, ended)
 

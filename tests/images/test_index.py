@@ -10,6 +10,8 @@ import pytest
 
 import lazyds
 from lazyds.digests import digest_json
+from lazyds.files import local
+from lazyds.files.ranges import fill_ranges
 from lazyds.files.workspace import Workspace
 from lazyds.sources.images import columns, inputs, members, survey, tar
 from tests.images.making import (
@@ -34,6 +36,19 @@ def count(monkeypatch):
         return calls
 
     return count
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """Each range of bytes that is read from an archive or a loose file."""
+    found = []
+
+    def counting(handle, ranges, label):
+        fill_ranges(handle, (found.append(each[0]) or each for each in ranges), label)
+
+    for module in (local, members):
+        monkeypatch.setattr(module, "fill_ranges", counting)
+    return found
 
 
 def identity(source):
@@ -64,9 +79,9 @@ def test_a_second_opening_walks_no_headers_and_checks_no_image(tmp_path, cache_d
 
 
 @pytest.mark.parametrize("write", [write_tar, write_folder])
-def test_opening_reads_no_image_and_one_look_reads_a_block(tmp_path, count, write):
+def test_opening_reads_no_image_and_one_look_reads_a_block(tmp_path, count, reads, write):
     path = write(tmp_path / "data", {f"{n}.png": picture() for n in range(100)})
-    reads, hashed = count(members, "read_into"), count(inputs, "open_loose")
+    hashed = count(inputs, "open_loose")
     decodes = count(columns, "decode_image")
     ds = opened(path, size=4)
     repr(ds)
@@ -75,9 +90,9 @@ def test_opening_reads_no_image_and_one_look_reads_a_block(tmp_path, count, writ
     assert len(reads) == len(decodes) == 32
 
 
-def test_each_file_is_one_read_and_no_decode(tmp_path, count):
+def test_each_file_is_one_read_and_no_decode(tmp_path, count, reads):
     table = lazyds.Images(write_tar(tmp_path / "t.tar", SMALL)).read(Workspace())
-    reads, checks = count(members, "read_into"), count(columns, "check_image")
+    checks = count(columns, "check_image")
     ragged, rows = table.ragged["image_byte"], np.array([2, 0, 2])
     found = table.fields["image"].column.runs(ragged.start.take(rows), ragged.count.take(rows))
     assert found.tobytes() == picture(2) + picture(0) + picture(2)

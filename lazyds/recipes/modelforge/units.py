@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lazyds.errors import SourceError
-from lazyds.model.column import Array, Column
+from lazyds.model.column import Array, Column, ColumnView
 from lazyds.model.runs import Rows
 from lazyds.model.table import Field
 
@@ -28,12 +28,12 @@ TARGETS = {
 }
 
 
-class Scaled(Column):
+class Scaled(ColumnView):
     """A column times a factor. Floats keep their precision, and integers become float64."""
 
     def __init__(self, column: Column, factor: float) -> None:
-        self.column, self.factor = column, factor
-        self.shape, self.dtype = column.shape, np.result_type(column.dtype, factor)
+        super().__init__([column])
+        self.factor, self.dtype = factor, np.result_type(column.dtype, factor)
 
     def take(self, rows: Rows) -> Array:
         return self.column.take(rows) * self.factor
@@ -47,8 +47,8 @@ class Scaled(Column):
     def part(self, start: int, stop: int) -> Column:
         return Scaled(self.column.part(start, stop), self.factor)
 
-    def release(self) -> None:
-        self.column.release()
+    def apply(self, *arrays: Any) -> Any:
+        return arrays[0] * self.factor
 
 
 def converted(field: Field, label: str) -> Field:

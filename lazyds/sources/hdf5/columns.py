@@ -7,7 +7,7 @@ import numpy as np
 
 from lazyds.errors import SourceError
 from lazyds.files.workspace import Workspace
-from lazyds.model.column import SLAB_BYTES, TEXT, Array, Column
+from lazyds.model.column import SLAB_BYTES, TEXT, Array, Column, Stretch
 from lazyds.model.runs import Rows, group_by
 from lazyds.sources.hdf5.decoded import decoded_column
 from lazyds.sources.hdf5.direct import direct_column
@@ -21,7 +21,7 @@ class Converted(Column):
 
     def __init__(self, rows: Column, variable: Stored) -> None:
         self.rows, self.fields, self.label = rows, variable.fields, variable.storage.label
-        self.shape, self.block_rows = variable.shape, rows.block_rows
+        self.inputs, self.shape, self.block_rows = [rows], variable.shape, rows.block_rows
         self.dtype = np.dtype(object) if variable.is_ragged else variable.dtype
         stored = variable.storage.dtype
         for name in self.fields:
@@ -78,23 +78,17 @@ class Converted(Column):
     def for_storage(self) -> Column:
         return _Sequential(self, self.block_rows) if self.block_rows and self.shape else self
 
-    def release(self) -> None:
-        self.rows.release()
 
-
-class _Sequential(Column):
+class _Sequential(Stretch):
     """A column for one writer, whose reads follow each other but end within chunks.
 
     Each read goes on to the end of its chunk, and keeps the rest for the next.
     """
 
     def __init__(self, column: Column, block_rows: int) -> None:
-        self.column, self.unit = column, block_rows
-        self.shape, self.dtype, self.block_rows = column.shape, column.dtype, block_rows
+        super().__init__(column, 0, len(column))
+        self.unit = block_rows
         self.kept: dict[int, Array] = {}
-
-    def take(self, rows: Rows) -> Array:
-        return self.column.take(rows)
 
     def read(self, start: int, stop: int) -> Array:
         rows = self.kept.pop(start, self.empty(0))
@@ -123,7 +117,7 @@ class _Unpacked(Column):
     """The array that a scalar dataset holds in its type."""
 
     def __init__(self, row: Column) -> None:
-        self.row, self.shape, self.dtype = row, row.shape[1:], row.dtype
+        self.inputs, self.shape, self.dtype = [row], row.shape[1:], row.dtype
 
     def take(self, rows: Rows) -> Array:
-        return np.take(self.row.read(0, 1)[0], rows, axis=0)
+        return np.take(self.inputs[0].read(0, 1)[0], rows, axis=0)

@@ -8,12 +8,12 @@ from typing import Any
 import h5py
 import numpy as np
 
-from lazyds.errors import CacheError, SourceError
-from lazyds.files.local import LocalFile
+from lazyds.errors import CacheError
+from lazyds.files.ranges import RangeReader
 from lazyds.files.workspace import Workspace
 from lazyds.model.arrays import Memory, Saved
 from lazyds.model.column import SLAB_BYTES, Array, Column, RunColumn
-from lazyds.model.runs import Rows, expand_runs, merge_runs
+from lazyds.model.runs import Rows, expand_runs, merge_runs, offsets_of
 from lazyds.model.views import Joined
 from lazyds.sources.hdf5.stored import Storage
 
@@ -26,8 +26,8 @@ _MOST_CARRIED = 256
 class Extents(RunColumn):
     """Bytes that lie in a file in pieces of one size, at `offsets`."""
 
-    def __init__(self, file: LocalFile, offsets: Column, piece: int, length: int) -> None:
-        self.file, self.offsets, self.piece = file, offsets, piece
+    def __init__(self, file: RangeReader, offsets: Column, piece: int, length: int) -> None:
+        self.inputs, self.file, self.piece = [offsets], file, piece
         self.shape, self.dtype = (length,), np.dtype(np.uint8)
 
     def runs(self, starts: Rows, counts: Rows) -> Array:
@@ -38,31 +38,19 @@ class Extents(RunColumn):
         origins = pieces * self.piece
         begins = np.maximum(np.repeat(starts, spans), origins)
         ends = np.minimum(np.repeat(starts + counts, spans), origins + self.piece)
-        places, sizes = merge_runs(self.offsets.take(pieces) + begins - origins, ends - begins)
+        places, sizes = merge_runs(self.inputs[0].take(pieces) + begins - origins, ends - begins)
         out = self.empty(int(counts.sum()))
-        view, done = out.data, 0
-        with self.file.open() as handle:
-            for place, size in zip(places.tolist(), sizes.tolist(), strict=True):
-                handle.seek(place)
-                end = done + size
-                while done < end:
-                    if not (got := handle.readinto(view[done:end])):
-                        raise SourceError(
-                            f"{self.file.label} ends before byte {place + size}, where its data "
-                            "should. Copy or download it again."
-                        )
-                    done += got
+        view, edges = out.data, offsets_of(sizes).tolist()
+        spans = zip(places.tolist(), edges, edges[1:], strict=False)
+        self.file.read_into((place, view[begin:end]) for place, begin, end in spans)
         return out
-
-    def release(self) -> None:
-        self.offsets.release()
 
 
 class Direct(RunColumn):
     """The rows that a column of bytes holds end to end, in the file's own dtype."""
 
     def __init__(self, data: Column, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        self.data, self.shape, self.dtype = data, (*shape, *dtype.shape), dtype.base
+        self.inputs, self.shape, self.dtype = [data], (*shape, *dtype.shape), dtype.base
 
     def take(self, rows: Rows) -> Array:
         if len(rows) > 1:
@@ -72,11 +60,8 @@ class Direct(RunColumn):
         return super().take(rows)
 
     def runs(self, starts: Rows, counts: Rows) -> Array:
-        data = self.data.runs(starts * self.row_bytes, counts * self.row_bytes)
+        data = self.inputs[0].runs(starts * self.row_bytes, counts * self.row_bytes)
         return data.view(self.dtype).reshape(-1, *self.shape[1:])
-
-    def release(self) -> None:
-        self.data.release()
 
 
 def direct_column(
@@ -107,7 +92,7 @@ def direct_column(
     return Direct(Extents(file, offsets, piece, length), shape, dtype)
 
 
-def _whole(file: LocalFile, offset: int, size: int) -> Extents:
+def _whole(file: RangeReader, offset: int, size: int) -> Extents:
     return Extents(file, Memory(np.array([offset], np.int64)), size, size)
 
 

@@ -25,7 +25,8 @@ class Flattened(RunColumn):
     """The values of a column of arrays, end to end. Row `i` starts at `offsets[i]`."""
 
     def __init__(self, rows: Column, offsets: Saved, variable: Stored) -> None:
-        self.rows, self.offsets, self.label = rows, offsets, variable.storage.label
+        self.inputs = self.rows, self.offsets = rows, offsets
+        self.label = variable.storage.label
         self.shape, self.dtype = (int(offsets.array[-1]),), variable.dtype
 
     def runs(self, starts: Rows, counts: Rows) -> Array:
@@ -37,10 +38,6 @@ class Flattened(RunColumn):
         if len(values) != counts.sum():
             raise SourceError(f"{self.label} has rows shorter than it says. Copy the file again.")
         return values.view(self.dtype)
-
-    def release(self) -> None:
-        self.rows.release()
-        self.offsets.release()
 
 
 def ragged_of(workspace: Workspace, parts: Sequence[Stored]) -> tuple[Column, Ragged]:

@@ -5,11 +5,12 @@ from io import FileIO
 import numpy as np
 
 from lazyds.errors import CacheError
+from lazyds.files.ranges import fill_ranges
 from lazyds.imaging.decode import CHANNELS, check_image, decode_image
 from lazyds.imaging.pictures import square
 from lazyds.model.column import SLAB_BYTES, TEXT, Array, Column, RunColumn
 from lazyds.model.runs import Rows, cut_runs, offsets_of
-from lazyds.sources.images.members import Members, Stage, read_into
+from lazyds.sources.images.members import Members, Stage
 from lazyds.sources.images.sidecars import texts_of
 from lazyds.sources.images.survey import SHRUNK_FILE, Decoding
 
@@ -115,8 +116,8 @@ class Encoded(RunColumn):
     def _fill_shrunk(self, out: Array, at: Rows, offsets: Rows, lengths: Rows) -> None:
         try:
             with FileIO(self.samples.folder / SHRUNK_FILE) as file:
-                for begin, offset, length in np.column_stack([at, offsets, lengths]).tolist():
-                    read_into(file, offset, out.data[begin : begin + length])
+                spans = np.column_stack([offsets, at, at + lengths]).tolist()
+                fill_ranges(file, ((place, out.data[a:b]) for place, a, b in spans), SHRUNK_FILE)
         except FileNotFoundError:
             raise CacheError(
                 f"The shrunk images in {self.samples.folder} have gone. Open the source again."

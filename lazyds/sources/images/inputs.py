@@ -17,7 +17,7 @@ from lazyds.sources.images.listing import TAR_NAME, Listing, Wanted
 from lazyds.sources.images.members import open_loose
 from lazyds.sources.images.report import Report, some
 from lazyds.sources.images.tar import shown
-from lazyds.sources.images.threads import in_threads
+from lazyds.threads import map_files
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Folder:
             with open_loose(self.label, name, listing.places[member]) as file:
                 return name + b"\0" + hashlib.sha256(file.readall()).digest()
 
-        for each in in_threads(entry, range(len(listing.sizes)), f"Hashing {self.name}"):
+        for each in map_files(entry, len(listing.sizes), f"Hashing {self.name}"):
             digest.update(each)
         return f"sha256:{digest.hexdigest()}"
 

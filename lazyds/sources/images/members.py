@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cached_property
 from io import FileIO
 from pathlib import Path
@@ -13,6 +13,7 @@ import numpy as np
 
 from lazyds.errors import CacheError, MissingFileError, SourceError
 from lazyds.files.local import LocalFile, Stamp
+from lazyds.files.ranges import RangeReader, fill_ranges
 from lazyds.model.arrays import Saved
 from lazyds.model.column import Array
 from lazyds.model.runs import Rows, group_by, offsets_of
@@ -86,16 +87,15 @@ class Members(Stage):
             named = zip(self.inner_names(members), pieces.tolist(), strict=True)
             for name, (begin, end, skip, place) in named:
                 with open_loose(root, name, place) as file:
-                    read_into(file, skip, view[begin:end])
+                    fill_ranges(file, [(skip, view[begin:end])], root)
             return
         for scope, chosen in group_by(self["scopes"][members].astype(np.int64)):
-            with self._archive(scope) as file:
-                for begin, end, skip, place in pieces[chosen].tolist():
-                    read_into(file, place + skip, view[begin:end])
+            spans = pieces[chosen].tolist()
+            self._archive(scope).read_into((place + skip, view[a:b]) for a, b, skip, place in spans)
 
-    def _archive(self, scope: int) -> AbstractContextManager[FileIO]:
+    def _archive(self, scope: int) -> RangeReader:
         path, label, stamp = self.facts["files"][self.facts["scopes"][scope][0]]
-        return LocalFile(path, label, Stamp(*stamp)).open()
+        return LocalFile(path, label, Stamp(*stamp))
 
     def each(self, members: Rows) -> Iterator[memoryview]:
         """Each member's bytes. They are read a few megabytes at a time."""
@@ -106,16 +106,6 @@ class Members(Stage):
             self.fill(out, edges[:-1], members[chosen], np.zeros_like(chosen), sizes[chosen])
             for begin, end in zip(edges.tolist(), edges[1:].tolist(), strict=False):
                 yield out.data[begin:end]
-
-
-def read_into(file: FileIO, offset: int, view: memoryview) -> None:
-    """Fill `view` from `offset` on."""
-    file.seek(offset)
-    done = file.readinto(view) or 0
-    while done < len(view):
-        if not (more := file.readinto(view[done:])):
-            raise SourceError(f"{file.name!r} ends at byte {offset + done}. Open it again.")
-        done += more
 
 
 @contextmanager

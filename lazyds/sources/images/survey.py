@@ -12,7 +12,7 @@ from lazyds.imaging.decode import BadImageError, check_image, decode_image, imag
 from lazyds.model.runs import Rows
 from lazyds.sources.images.members import Members
 from lazyds.sources.images.sidecars import BadSidecarError, texts_of
-from lazyds.sources.images.threads import in_threads
+from lazyds.threads import map_files
 
 SHRUNK_FILE = "shrunk.bin"
 
@@ -64,7 +64,7 @@ def survey(
 
     verb = "Checking" if decoding.max_side is None else "Shrinking"
     with (folder / SHRUNK_FILE).open("xb") as file:
-        results = in_threads(inspect, range(len(rows)), f"{verb} images")
+        results = map_files(inspect, len(rows), f"{verb} images")
         for row, result in zip(rows.data, results, strict=True):
             if isinstance(result, str):
                 bad[row] = result

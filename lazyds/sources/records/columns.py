@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from io import FileIO
 from typing import Any, NamedTuple, TypeAlias
 
 import h5py
@@ -13,6 +12,7 @@ from h5py import h5d, h5s
 
 from lazyds.errors import SourceError
 from lazyds.files.local import LocalFile
+from lazyds.files.ranges import Range
 from lazyds.model.arrays import Memory, Saved
 from lazyds.model.column import TEXT, Array, Column, RunColumn, Stretch
 from lazyds.model.runs import Rows, cut_runs, group_by, merge_runs, offsets_of
@@ -32,7 +32,7 @@ class Stepped(Column):
     """
 
     def __init__(self, table: Held) -> None:
-        self.table = table
+        self.inputs, self.table = [table], table
         self.shape, self.dtype = (int(table.array[0, -1]),), np.dtype(np.int64)
 
     def take(self, rows: Rows) -> Array:
@@ -41,15 +41,13 @@ class Stepped(Column):
         values: Array = first[runs] + (rows - bounds[runs]) * step[runs]
         return values
 
-    def release(self) -> None:
-        self.table.release()
-
 
 class Repeated(Column):
     """Values that are stored once per record, for each sample."""
 
     def __init__(self, column: Column, owners: Column, first_owner: int = 0) -> None:
-        self.column, self.owners, self.first_owner = column, owners, first_owner
+        self.inputs = self.column, self.owners = column, owners
+        self.first_owner = first_owner
         self.shape, self.dtype = (len(owners), *column.shape[1:]), column.dtype
 
     def take(self, rows: Rows) -> Array:
@@ -62,10 +60,6 @@ class Repeated(Column):
         first, last = self.owners.take(np.array([start, stop - 1])).tolist()
         column = self.column.part(first - self.first_owner, last + 1 - self.first_owner)
         return Repeated(column, self.owners.part(start, stop), first)
-
-    def release(self) -> None:
-        self.column.release()
-        self.owners.release()
 
 
 @dataclass(frozen=True)
@@ -121,6 +115,7 @@ class Pieces(RunColumn):
         dtype: np.dtype[Any],
     ) -> None:
         self.files, self.pieces, self.place = files, pieces, place
+        self.inputs = pieces, place.group_bytes, place.group_bounds
         self.shape, self.dtype = (int(pieces.array[BOUND, -1]), *row_shape), dtype
 
     def runs(self, starts: Rows, counts: Rows) -> Array:
@@ -128,8 +123,7 @@ class Pieces(RunColumn):
         flat = out.reshape(-1)
         for file, is_plain, reads in self._plan(starts, counts) if out.size else ():
             if is_plain:
-                with file.open() as handle:
-                    self._read_plain(handle, file, reads, flat)
+                self._read_plain(file, reads, flat)
             else:
                 with opened(file) as hdf5:
                     for read in reads:
@@ -148,24 +142,18 @@ class Pieces(RunColumn):
         for way, at in group_by(2 * found[FILE] + (found[OFFSET] >= 0)):
             yield self.files[way // 2], bool(way % 2), (_Read(*read.tolist()) for read in reads[at])
 
-    def _read_plain(
-        self, handle: FileIO, file: LocalFile, reads: Iterator[_Read], flat: Array
-    ) -> None:
-        for read in reads:
-            stored = self.place.stored[read.dtype]
-            as_it_is = stored == self.dtype
-            values = flat[read.begin : read.end] if as_it_is else np.empty(read.elements, stored)
-            handle.seek(read.offset + read.skip * stored.itemsize)
-            room = values.view(np.uint8).data
-            while room:
-                if not (size := handle.readinto(room)):
-                    raise SourceError(
-                        f"{self.place.label(read.record, file)} lies past the end of the file, "
-                        "which is damaged or cut short. Copy or download it again."
-                    )
-                room = room[size:]
-            if not as_it_is:
-                flat[read.begin : read.end] = self._cast(values, read, file)
+    def _read_plain(self, file: LocalFile, reads: Iterator[_Read], flat: Array) -> None:
+        others: list[tuple[_Read, Array]] = []
+
+        def range_of(read: _Read) -> Range:
+            stored, values = self.place.stored[read.dtype], flat[read.begin : read.end]
+            if stored != self.dtype:
+                others.append((read, values := np.empty(read.elements, stored)))
+            return read.offset + read.skip * stored.itemsize, values.view(np.uint8).data
+
+        file.read_into(map(range_of, reads))
+        for read, values in others:
+            flat[read.begin : read.end] = self._cast(values, read, file)
 
     def _read_with_h5py(self, hdf5: h5py.File, read: _Read) -> Array:
         place, first, stop = self.place, read.skip, read.skip + read.elements
@@ -218,7 +206,3 @@ class Pieces(RunColumn):
         narrow = copy.copy(self)
         narrow.files = {each: self.files[each] for each in np.unique(table[FILE, pieces]).tolist()}
         return Stretch(narrow, start, stop)
-
-    def release(self) -> None:
-        for held in (self.pieces, self.place.group_bytes, self.place.group_bounds):
-            held.release()

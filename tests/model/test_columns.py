@@ -1,0 +1,138 @@
+"""What every `Column` class must do. The examples are taken from real datasets."""
+
+import importlib
+import importlib.util
+import pickle
+import pkgutil
+
+import dask.array as da
+import h5py
+import numpy as np
+import pytest
+import xarray as xr
+
+import lazyds
+from lazyds.model.arrays import Constant, Memory
+from lazyds.model.blocks import computation_of
+from lazyds.model.column import Column, ColumnView, Selected, Stretch
+from lazyds.model.computed import Computed
+from lazyds.model.dataset import from_dataset
+from lazyds.model.runs import expand_runs
+from lazyds.model.views import Joined, Named, Spliced
+from lazyds.recipes.modelforge.units import Scaled
+from tests.images.making import picture, write_tar
+from tests.making import ragged
+
+HAS_TORCH = importlib.util.find_spec("torch") is not None
+VIEWS = {
+    Stretch: lambda column: Stretch(column, 2, 9),
+    Selected: lambda column: Selected(column, np.array([7, 1, 1, 4])),
+    Spliced: lambda column: Spliced(column, np.array([6, 0]), np.array([3, 2])),
+    Named: lambda column: Named(column, None, "x"),
+    Joined: lambda column: Joined([Memory(np.arange(3)), column]),
+    Scaled: lambda column: Scaled(column, 0.5),
+}
+
+
+def concrete_classes():
+    for module in pkgutil.walk_packages(lazyds.__path__, "lazyds.", onerror=lambda name: None):
+        needs_torch = module.name.startswith("lazyds.torch") or module.name.endswith("networks")
+        if not module.name.endswith("__main__") and (HAS_TORCH or not needs_torch):
+            importlib.import_module(module.name)
+    found = [Column]
+    for each in found:
+        found += [kind for kind in each.__subclasses__() if kind.__module__.startswith("lazyds")]
+    bases = ("Column", "RunColumn", "ColumnView", "_PerSample")
+    return [each for each in dict.fromkeys(found) if each.__name__ not in bases]
+
+
+@pytest.fixture(scope="module")
+def examples(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("columns")
+    values = np.random.default_rng(0).integers(0, 9, (12, 1100))
+    with h5py.File(folder / "a.h5", "w") as file:
+        file["plain"], file["text"] = values.astype(">i4"), [f"nº {n}" for n in range(12)]
+        file.create_dataset("gzip", data=values, chunks=(2, 1100), compression="gzip")
+        file.create_dataset("in_its_type", (), np.dtype(("i4", (3,))))
+        rows = file.create_dataset("vlen", (12,), h5py.vlen_dtype("i2"))
+        for n in range(12):
+            rows[n] = np.arange(n % 4)
+    members = {f"a/{n}.png": picture(n) for n in range(5)} | {f"a/{n}.txt": b"x" for n in range(5)}
+    write_tar(folder / "a.tar", members)
+    sources = [
+        lazyds.HDF5(folder / "a.h5"),
+        ragged(folder / "r.h5"),
+        lazyds.Images(folder / "a.tar"),
+        lazyds.Images(folder / "a.tar", size=4),
+    ]
+    datasets = [lazyds.open(source, cache_dir=folder) for source in sources]
+    datasets.append(lazyds.materialize(sources[0], cache_dir=folder, shard_bytes=20_000))
+    foreign = xr.Dataset({"x": (("sample", "k"), values)})
+    columns = [Constant(3, 5), *(make(Memory(np.arange(10))) for make in VIEWS.values())]
+    for ds in (*datasets, foreign, foreign.chunk(sample=5)):
+        columns += [column for _, column in from_dataset(ds).columns()]
+    if HAS_TORCH:
+        columns.append(importlib.import_module("lazyds.torch.memory").Shared(values))
+    for column in columns:
+        columns += column.inputs
+    return [each for column in columns for each in (column, column.for_storage()) if each.shape]
+
+
+def same(found, expected):
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    assert found.flags.c_contiguous and found.flags.writeable
+    assert [np.asarray(row).tolist() for row in found] == [np.asarray(r).tolist() for r in expected]
+
+
+@pytest.mark.parametrize("kind", concrete_classes(), ids=lambda kind: kind.__name__)
+def test_all_reads_of_a_column_agree(kind, examples):
+    columns = [each for each in examples if type(each) is kind]
+    assert columns, "a new class needs an example"
+    for column in columns:
+        size, rng = len(column), np.random.default_rng(0)
+        whole = column.load()
+        assert (whole.shape, whole.dtype) == (column.shape, column.dtype)
+        rows, start = rng.integers(size, size=7), size // 3
+        starts, counts = np.array([start, 0, 0]), np.array([size - start, 0, 1])
+        for each in (column, pickle.loads(pickle.dumps(column)), column.for_storage()):
+            same(each.take(rows), whole[rows])
+            same(each.take(rows[:0]), whole[:0])
+            same(each.read(start, size), whole[start:])
+            same(each.runs(starts, counts), whole[expand_runs(starts, counts)])
+            same(each.part(start, size).load(), whole[start:])
+            same(each.pick(rows).load(), whole[rows])
+            each.release()
+        assert not np.shares_memory(column.read(0, size), column.read(0, size))
+
+
+class Spy(Column):
+    shape, dtype, block_rows, grain = (10,), np.dtype(np.int64), 4, 3
+
+    def __init__(self):
+        self.released = False
+
+    def take(self, rows):
+        return rows.copy()
+
+    def for_storage(self):
+        return Memory(np.arange(10) * 2)
+
+    def release(self):
+        self.released = True
+
+
+def test_every_public_view_is_listed():
+    views = {kind for kind in concrete_classes() if issubclass(kind, ColumnView)}
+    assert {kind for kind in views if not kind.__name__.startswith("_")} == set(VIEWS)
+
+
+@pytest.mark.parametrize("make", VIEWS.values(), ids=[kind.__name__ for kind in VIEWS])
+def test_a_view_passes_every_hook_on(make):
+    view = make(spy := Spy())
+    assert (view.block_rows, view.grain, view.uses_dask) == (4, 3, False)
+    same(view.for_storage().load(), make(spy.for_storage()).load())
+    view.release()
+    assert spy.released
+    through_dask = make(Computed(da.arange(10, chunks=4), "x"))
+    assert through_dask.uses_dask
+    same(computation_of(through_dask).compute(), view.load())
