@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike
 
 from lazyds.cache.tasks import run
 from lazyds.errors import DatasetError
-from lazyds.imaging.decode import decode_image
+from lazyds.imaging.decode import ImageDecoder
 from lazyds.imaging.fields import layout_of
 from lazyds.model.batches import Batch, check_companions, companion_names, item_table
 from lazyds.model.blocks import apart, folded, to_dask
@@ -205,8 +205,7 @@ class _Mapper:
     def _image(self, name: str, piece: Array, row: int) -> Any:
         if self.decode is None:
             return piece.tobytes()
-        mode, turn = self.images[name]["mode"], self.images[name]["exif_orientation"]
-        image = decode_image(piece, mode=mode, exif_orientation=turn, name=f"sample {row}")
+        image = ImageDecoder.from_attrs(self.images[name]).decode(piece, "sample {}".format, row)
         return image if self.decode == "pil" else np.atleast_3d(np.array(image)).transpose(2, 0, 1)
 
 

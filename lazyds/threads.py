@@ -41,7 +41,7 @@ def read_ahead(
 def map_files(work: Callable[[int], T], count: int, description: str) -> Iterator[T]:
     """The result for each of so many files, in order, with a progress report."""
     threads = usable_cores(16)
-    jobs = (partial(list, map(work, range(count)[at : at + 32])) for at in range(0, count, 32))
+    jobs = (partial(list[T], map(work, range(count)[at : at + 32])) for at in range(0, count, 32))
     with progress(description, count, unit=" files") as advance:
         for results in read_ahead(jobs, threads, 2 * threads):
             advance(len(results))

@@ -15,8 +15,7 @@ from lazyds.files.store import LocalStore
 from lazyds.model.column import Array
 from lazyds.model.runs import Rows, cut_runs, offsets_of
 
-# For rows or runs past these sizes, a Python loop costs little beside the copying.
-_LOOP_BYTES = 256 << 10
+# For runs past this length, a Python loop costs little beside the copying.
 _LOOP_ROWS = 64
 
 
@@ -45,7 +44,7 @@ class Mapped(Chunked):
             out[mapped] = self.take(rows[mapped])
             return out
         with maps.reading(numbers):
-            copies = _gather(maps, starts + (rows - numbers * size) * row_bytes, row_bytes)
+            copies = maps.gather(starts + (rows - numbers * size) * row_bytes, row_bytes)
             self._check(maps, numbers, copies if size == 1 else None)
         return copies.view(self.dtype).reshape(len(rows), *self.shape[1:])
 
@@ -57,12 +56,12 @@ class Mapped(Chunked):
         addresses, sizes = addresses + within * row_bytes, lengths * row_bytes
         with maps.reading(numbers):
             if lengths.sum() > _LOOP_ROWS * len(lengths):
-                copies = _copy(maps, addresses, sizes)
+                copies = maps.copy(addresses, sizes)
             else:
                 offsets = offsets_of(sizes)
                 each_row = np.repeat(addresses - offsets[:-1], lengths)
                 each_row += np.arange(0, offsets[-1], row_bytes)
-                copies = _gather(maps, each_row, row_bytes)
+                copies = maps.gather(each_row, row_bytes)
             self._check(maps, numbers)
         return copies.view(self.dtype).reshape(-1, *self.shape[1:])
 
@@ -90,37 +89,11 @@ class Mapped(Chunked):
         unchecked = ~maps.checked[new]
         new, size = new[unchecked], maps.chunk_bytes
         if copies is None:
-            low, span = maps.span()
-            chunks = [span[at : at + size] for at in (maps.addresses[new] - low).tolist()]
+            chunks = maps.views(maps.addresses[new], size)
         else:
             chunks = [copies[place] for place in places[unchecked].tolist()]
-        stored = _gather(maps, maps.addresses[new] + size, shards.CRC_BYTES)
+        stored = maps.gather(maps.addresses[new] + size, shards.CRC_BYTES)
         for number in new[shards.failing(chunks, stored)].tolist():
             with self.blaming(number // self.layout.chunks_per_shard):
                 raise shards.DamageError("a chunk fails its CRC32C check")
         maps.checked[new] = True
-
-
-def _gather(maps: Maps, addresses: Rows, size: int) -> Array:
-    """A row of `size` bytes from each address."""
-    low, span = maps.span()
-    count = len(span) - size + 1
-    if size > _LOOP_BYTES or count * size >= 2**62:
-        return _copy(maps, addresses, np.full(len(addresses), size)).reshape(-1, size)
-    # A row starts at every byte of these views. NumPy copies opaque items with less overhead, but
-    # for a batch of them it keeps the GIL.
-    rows: Array
-    if size < 1024:
-        rows = np.ndarray((count,), f"V{size}", span, strides=(1,))
-    else:
-        rows = np.ndarray((count, size), np.uint8, span, strides=(1, 1))
-    return rows[addresses - low].view(np.uint8).reshape(-1, size)
-
-
-def _copy(maps: Maps, addresses: Rows, sizes: Rows) -> Array:
-    """Stretches of bytes, end to end."""
-    (low, span), edges = maps.span(), offsets_of(sizes).tolist()
-    out = np.empty(edges[-1], np.uint8)
-    for start, begin, end in zip((addresses - low).tolist(), edges, edges[1:], strict=False):
-        out[begin:end] = span[start : start + end - begin]
-    return out

@@ -15,10 +15,12 @@ from lazyds.cache.layout import Layout
 from lazyds.cache.paging import Paging, disk_activity, will_need
 from lazyds.cache.shards import Receipt
 from lazyds.model.column import Array
-from lazyds.model.runs import Rows
+from lazyds.model.runs import Rows, offsets_of
 
 # Linux allows a process 65,530 maps of all kinds.
 _MOST_MAPS = 16384
+# For rows past this size, a Python loop costs little beside the copying.
+_LOOP_BYTES = 256 << 10
 _open_maps: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 
 
@@ -90,11 +92,39 @@ class Maps:
         yield
         paging.cold = disk_activity() != before
 
-    def span(self) -> tuple[int, Array]:
+    def gather(self, addresses: Rows, size: int) -> Array:
+        """A row of `size` bytes from each address."""
+        low, span = self._spanned()
+        count = len(span) - size + 1
+        if size > _LOOP_BYTES or count * size >= 2**62:
+            return self.copy(addresses, np.full(len(addresses), size)).reshape(-1, size)
+        # A row starts at every byte of these views. NumPy copies opaque items with less overhead,
+        # but for a batch of them it keeps the GIL.
+        rows: Array
+        if size < 1024:
+            rows = np.ndarray((count,), f"V{size}", span, strides=(1,))
+        else:
+            rows = np.ndarray((count, size), np.uint8, span, strides=(1, 1))
+        return rows[addresses - low].view(np.uint8).reshape(-1, size)
+
+    def copy(self, addresses: Rows, sizes: Rows) -> Array:
+        """Stretches of bytes, end to end."""
+        (low, span), edges = self._spanned(), offsets_of(sizes).tolist()
+        out = np.empty(edges[-1], np.uint8)
+        for start, begin, end in zip((addresses - low).tolist(), edges, edges[1:], strict=False):
+            out[begin:end] = span[start : start + end - begin]
+        return out
+
+    def views(self, addresses: Rows, size: int) -> list[Array]:
+        """The `size` bytes at each address, read-only and not copied."""
+        low, span = self._spanned()
+        return [span[at : at + size] for at in (addresses - low).tolist()]
+
+    def _spanned(self) -> tuple[int, Array]:
         """The lowest mapped address, and a view of bytes from there to the end of the last map.
 
-        The view also covers whatever lies between the maps, so only `addresses` may be read
-        through it.
+        The view also covers whatever lies between the maps, and to read that kills the
+        process. So it never leaves this class.
         """
         span = self._span
         if span is None or span[0] != len(self._shards):

@@ -11,7 +11,7 @@ import xarray as xr
 from lazyds import progress as reports
 from lazyds.errors import DatasetError
 from lazyds.export.outputs import biggan_outputs, plain_outputs
-from lazyds.export.writing import replacing, write_attrs, write_dataset
+from lazyds.export.writing import new_file, write_attrs, write_dataset
 from lazyds.files.urls import PathLike, is_url, normalize, redact
 from lazyds.imaging.fields import layout_of
 from lazyds.model.blocks import columns_under, computation_of
@@ -62,7 +62,7 @@ def to_hdf5(
     target = _target(path, ds, table)
     total = sum(each.column.nbytes for each in outputs.values())
     with (
-        replacing(target) as file,
+        new_file(target) as file,
         reports.showing(progress),
         reports.progress(f"Writing {target.name}", total) as advance,
     ):

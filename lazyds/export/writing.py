@@ -4,8 +4,6 @@ import contextlib
 import itertools
 import json
 import math
-import os
-import uuid
 from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -16,7 +14,7 @@ import numpy as np
 
 from lazyds.errors import DatasetError, LazydsError
 from lazyds.export.outputs import Output
-from lazyds.files.store import TEMPORARY_SUFFIX
+from lazyds.files.store import replacing
 from lazyds.model.blocks import read_edges
 from lazyds.model.column import SLAB_BYTES, TEXT, Array
 from lazyds.threads import read_ahead, usable_cores
@@ -28,12 +26,11 @@ _MOST_THREADS = 16
 
 
 @contextlib.contextmanager
-def replacing(target: Path) -> Iterator[h5py.File]:
+def new_file(target: Path) -> Iterator[h5py.File]:
     """A new file that takes the place of `target` if the block ends well."""
-    draft = target.with_name(f"{target.name}.{uuid.uuid4().hex[:12]}{TEMPORARY_SUFFIX}")
-    try:
+    with contextlib.ExitStack() as stack:
         with _explained(target):
-            target.parent.mkdir(parents=True, exist_ok=True)
+            draft = stack.enter_context(replacing(target))
             # Nobody else knows the name, and some file systems have no locks.
             file = h5py.File(draft, "x", locking=False, rdcc_nbytes=0, track_order=True)
         try:
@@ -45,12 +42,7 @@ def replacing(target: Path) -> Iterator[h5py.File]:
             raise
         with _explained(target):
             file.close()
-            with draft.open("r+b") as written:
-                os.fsync(written.fileno())
-            draft.replace(target)
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+            stack.close()
 
 
 @contextlib.contextmanager

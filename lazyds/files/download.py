@@ -1,27 +1,21 @@
 """Downloads that survive dropped connections and killed processes."""
 
 import logging
-import os
-import random
 import shutil
-import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from lazyds.digests import digest_json
 from lazyds.errors import CacheError, SourceError
 from lazyds.files.checksums import BLOCK_BYTES, Hasher, hash_file
 from lazyds.files.local import LocalFile
-from lazyds.files.origins import Body, Interrupted, open_url
+from lazyds.files.origins import Body, open_url
+from lazyds.files.retry import Interrupted, retrying
+from lazyds.files.store import sync_file
 from lazyds.files.urls import StorageOptions, redact
 from lazyds.progress import format_bytes, printable, progress
 
 logger = logging.getLogger("lazyds")
-
-# The waits between tries. A try that gets further than any before starts them afresh.
-PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
-T = TypeVar("T")
 
 
 class Downloaded(NamedTuple):
@@ -42,7 +36,7 @@ def current_version(url: str, options: StorageOptions) -> str | None:
         "Without a checksum, lazyds must ask the server whether the file has changed. Try again "
         "with the network up, or declare checksum= to work offline."
     )
-    return persist(peek, f"reach {redact(url)}", remedy)
+    return retrying(peek, f"reach {redact(url)}", remedy)
 
 
 def download(
@@ -59,30 +53,11 @@ def download(
     """
     transfer = _Transfer(url, options, target.parent, like, checked)
     remedy = "Check the network and try again: the download will go on from where it stopped."
-    done = persist(transfer.attempt, f"download {redact(url)}", remedy, lambda: transfer.furthest)
+    done = retrying(transfer.attempt, f"download {redact(url)}", remedy, lambda: transfer.furthest)
     # While it still has the name by which a later run would go on from it.
-    with transfer.part.open("r+b") as file:
-        os.fsync(file.fileno())
+    sync_file(transfer.part)
     transfer.part.rename(target)
     return done
-
-
-def persist(
-    action: Callable[[], T], what: str, remedy: str, reached: Callable[[], int] = lambda: 0
-) -> T:
-    """Retry with back-off, for as long as what `reached` gives keeps growing."""
-    pauses, mark = list(PAUSES), reached()
-    while True:
-        try:
-            return action()
-        except Interrupted as error:
-            if reached() > mark:
-                pauses, mark = list(PAUSES), reached()
-            if not pauses:
-                raise SourceError(f"Cannot {what}: {error}. {remedy}") from None
-            logger.info("Could not %s (%s); trying again", printable(what), printable(str(error)))
-        # Not the global generator: ranks seed that alike, and users expect it left alone.
-        time.sleep(pauses.pop(0) * random.SystemRandom().uniform(0.5, 1))
 
 
 def _version(body: Body) -> str | None:

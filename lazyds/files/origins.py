@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from lazyds.errors import LazydsError, MissingFileError, SourceError
-from lazyds.files.retry import is_transient
+from lazyds.files.retry import Interrupted, is_transient
 from lazyds.files.urls import StorageOptions, options_for, redact
 
 TIMEOUT_SECONDS = 60.0
@@ -23,10 +23,6 @@ _VALIDATORS = (
     *("etag", "md5hash", "crc", "generation", "sha", "blob_id"),
     *("mtime", "lastmodified", "last_modified", "updated", "modify", "created"),
 )
-
-
-class Interrupted(Exception):
-    """A failure that may pass. Its message holds no credential."""
 
 
 @dataclass(frozen=True)

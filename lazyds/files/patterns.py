@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Self
 from urllib.parse import quote, unquote
 
-from lazyds.files.download import persist
 from lazyds.files.origins import explained, file_system, is_http, own_options
+from lazyds.files.retry import retrying
 from lazyds.files.urls import StorageOptions, is_url, redact
 
 
@@ -74,7 +74,7 @@ class Pattern:
                 return [name[inside:] for name, info in found if info["type"] != "directory"]
 
         remedy = "Check the network, or declare checksum= as a mapping to work offline."
-        names = persist(listing, f"list {redact(url)}", remedy)
+        names = retrying(listing, f"list {redact(url)}", remedy)
         return [name for name in map(unquote if is_http(url) else str, names) if self.fits(name)]
 
 

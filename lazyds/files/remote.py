@@ -8,8 +8,8 @@ from typing import Any, Self, TypeVar
 
 import fsspec
 
-from lazyds.errors import CacheError
-from lazyds.files.retry import retrying
+from lazyds.errors import CacheError, SourceError
+from lazyds.files.retry import Interrupted, is_transient, retrying
 from lazyds.files.store import Entry, LocalStore, Store, Write
 from lazyds.files.urls import StorageOptions, is_url, options_for, redact
 
@@ -134,28 +134,34 @@ class RemoteStore:
 
     def _call(self, action: Callable[[Any], T], name: str) -> T:
         where = f"{self.location}/{name}"
+        remedy = "Check the URL, the network, and the credentials in storage_options."
+
+        def attempt() -> T:
+            try:
+                # fsspec keeps one client for each process. Listings must show others' work.
+                options = {**self._options, "use_listings_cache": False}
+                return action(fsspec.core.url_to_fs(self._base, **options)[0])
+            except FileExistsError:
+                raise FileExistsError(where) from None
+            except FileNotFoundError as error:
+                raise FileNotFoundError(2, "No such file", error.filename or name) from None
+            except ImportError as error:
+                raise CacheError(
+                    f"{self.location} needs a package that is not installed ({error}). lazyds's "
+                    "`remote` extra has those for HTTP and S3."
+                ) from None
+            except Exception as error:
+                # Neither the text nor the traceback is passed on: both may quote a signed URL.
+                status = getattr(error, "status", None)
+                cause = type(error).__name__ + (f", status {status}" if status else "")
+                if is_transient(error):
+                    raise Interrupted(cause) from None
+                raise CacheError(f"A request for {where} failed ({cause}). {remedy}") from None
+
         try:
-            # fsspec keeps one client for each process. Listings must show other processes' work.
-            options = {**self._options, "use_listings_cache": False}
-            fs, _ = fsspec.core.url_to_fs(self._base, **options)
-            return retrying(lambda: action(fs), f"a request for {where}")
-        except FileExistsError:
-            raise FileExistsError(where) from None
-        except FileNotFoundError as error:
-            raise FileNotFoundError(2, "No such file", error.filename or name) from None
-        except ImportError as error:
-            raise CacheError(
-                f"{self.location} needs a package that is not installed ({error}). lazyds's "
-                "`remote` extra has those for HTTP and S3."
-            ) from None
-        except Exception as error:
-            # Neither the text nor the traceback is passed on: both may quote a signed URL.
-            status = getattr(error, "status", None)
-            cause = type(error).__name__ + (f", status {status}" if status else "")
-            raise CacheError(
-                f"A request for {where} failed ({cause}). Check the URL, the network, and the "
-                "credentials in storage_options."
-            ) from None
+            return retrying(attempt, f"reach {where}", remedy)
+        except SourceError as error:
+            raise CacheError(str(error)) from None
 
 
 def _modified(info: dict[str, Any]) -> float:

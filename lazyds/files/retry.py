@@ -1,17 +1,23 @@
 """Trying again, with back-off, what a network may fail at only for a moment."""
 
 import logging
+import random
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from lazyds.errors import LazydsError
+from lazyds.errors import LazydsError, SourceError
+from lazyds.progress import printable
 
 logger = logging.getLogger("lazyds")
 
-ATTEMPTS = 6
-FIRST_DELAY_SECONDS = 0.2
+# The waits between tries. A try that gets further than any before starts them afresh.
+PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 T = TypeVar("T")
+
+
+class Interrupted(Exception):
+    """A failure that may pass. Its message holds no credential."""
 
 
 def is_transient(error: BaseException) -> bool:
@@ -27,15 +33,19 @@ def is_transient(error: BaseException) -> bool:
     return isinstance(error, Exception) and not isinstance(error, lasting + mistakes)
 
 
-def retrying(action: Callable[[], T], what: str) -> T:
-    """What `action` returns, once it does. `what` is for the log, and holds no credential."""
-    for attempt in range(ATTEMPTS - 1):
+def retrying(
+    action: Callable[[], T], what: str, remedy: str, reached: Callable[[], int] = lambda: 0
+) -> T:
+    """Try again while `action` is `Interrupted`, and for as long as what `reached` gives grows."""
+    pauses, mark = list(PAUSES), reached()
+    while True:
         try:
             return action()
-        except Exception as error:
-            if not is_transient(error):
-                raise
-            # Only the error's type is logged: its text may quote a signed URL.
-            logger.info("%s failed (%s); trying again", what, type(error).__name__)
-            time.sleep(FIRST_DELAY_SECONDS * 2**attempt)
-    return action()
+        except Interrupted as error:
+            if reached() > mark:
+                pauses, mark = list(PAUSES), reached()
+            if not pauses:
+                raise SourceError(f"Cannot {what}: {error}. {remedy}") from None
+            logger.info("Could not %s (%s); trying again", printable(what), printable(str(error)))
+        # Not the global generator: ranks seed that alike, and users expect it left alone.
+        time.sleep(pauses.pop(0) * random.SystemRandom().uniform(0.5, 1))

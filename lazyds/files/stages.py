@@ -24,7 +24,7 @@ from lazyds.errors import CacheError, LazydsError
 from lazyds.files.checksums import SHA256, hash_file
 from lazyds.files.lease import lease
 from lazyds.files.local import LocalFile
-from lazyds.files.store import TEMPORARY_SUFFIX, LocalStore, Store, write
+from lazyds.files.store import TEMPORARY_SUFFIX, LocalStore, Store, sync_file, temporary_name, write
 from lazyds.files.urls import slug
 from lazyds.progress import printable
 
@@ -143,7 +143,7 @@ class Stage:
                 # drafts for ever.
                 made, first = None, True
                 while not made and not (serial() != distrusted and (made := self.load())):
-                    draft = Path(self.folder.path(_draft_name()))
+                    draft = Path(self.folder.path(temporary_name()))
                     if first:
                         self._clear_drafts(draft if resume and not again else None)
                     made, first = self._attempt(draft, build, keep=resume), False
@@ -166,7 +166,7 @@ class Stage:
         for name in self.folder.names():
             if name.endswith(TEMPORARY_SUFFIX) and os.path.isdir(self.folder.path(name)):
                 # Renamed first: an owner that still runs must not publish half of its draft.
-                target = heir.name if heir and not heir.exists() else _draft_name()
+                target = heir.name if heir and not heir.exists() else temporary_name()
                 with contextlib.suppress(OSError):
                     self.folder.move(name, target)
                     if not heir or target != heir.name:
@@ -196,8 +196,7 @@ class Stage:
         written, checksums = {}, {}
         for path in filter(Path.is_file, (draft / _FILES).rglob("*")):
             name = path.relative_to(draft / _FILES).as_posix()
-            with path.open("r+b") as handle:
-                os.fsync(handle.fileno())
+            sync_file(path)
             written[name] = LocalFile.at(str(path))
             checksums[name] = built.checksums.get(name) or hash_file(written[name], SHA256)
         # A draft that was cleared and then made anew by its builder lacks files.
@@ -281,10 +280,6 @@ def remembered(root: Path, kind: str, name: str, key: object, compute: Callable[
                 with contextlib.suppress(OSError):
                     _write(folder, _VALUE, value)
     return cast(T, value)
-
-
-def _draft_name() -> str:
-    return uuid.uuid4().hex[:12] + TEMPORARY_SUFFIX
 
 
 def _stamps(files: Mapping[str, LocalFile]) -> dict[str, list[int]]:

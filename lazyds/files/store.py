@@ -72,6 +72,30 @@ def write(store: Store, name: str, content: bytes) -> None:
         put(content)
 
 
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[str]:
+    """The name for a new file, which takes the place of `path` durably if the block ends well."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    draft = f"{path}.{temporary_name()}"
+    try:
+        yield draft
+        sync_file(draft)
+        os.replace(draft, path)
+    finally:
+        with contextlib.suppress(OSError):
+            os.remove(draft)
+
+
+def temporary_name() -> str:
+    return uuid.uuid4().hex[:12] + TEMPORARY_SUFFIX
+
+
+def sync_file(path: str | os.PathLike[str]) -> None:
+    """Make a closed file's content durable."""
+    with open(path, "r+b") as file:
+        os.fsync(file.fileno())
+
+
 @dataclass(frozen=True)
 class LocalStore:
     """A `Store` on a disk. It uses plain `open` and `mkdir`, which honour umask and setgid."""
@@ -101,21 +125,11 @@ class LocalStore:
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Write]:
-        path = self.path(name)
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        temporary = f"{path}.{uuid.uuid4().hex[:12]}{TEMPORARY_SUFFIX}"
-        try:
-            with open(temporary, "xb") as file:
-                yield file.write
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(temporary, path)
-        finally:
-            with contextlib.suppress(FileNotFoundError):
-                os.remove(temporary)
+        with replacing(self.path(name)) as draft, open(draft, "xb") as file:
+            yield file.write
 
     def create(self, name: str, content: bytes) -> bool:
-        draft = f"{name}.{uuid.uuid4().hex[:12]}{TEMPORARY_SUFFIX}"
+        draft = f"{name}.{temporary_name()}"
         write(self, draft, content)
         try:
             os.link(self.path(draft), self.path(name))

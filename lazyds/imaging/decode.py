@@ -1,9 +1,10 @@
 """From an image file's bytes to 8-bit pixels."""
 
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,6 +49,29 @@ def decode_image(
         if image.mode != mode:
             image = image.convert(mode)
         return image if turn is None else image.transpose(turn)
+
+
+@dataclass(frozen=True)
+class ImageDecoder:
+    """How the image files of a variable are to be decoded. Its attrs say so."""
+
+    mode: str
+    exif_orientation: bool
+
+    @classmethod
+    def from_attrs(cls, attrs: Mapping[str, Any]) -> Self:
+        return cls(str(attrs.get("mode", "RGB")), bool(attrs.get("exif_orientation")))
+
+    def attrs(self) -> dict[str, Any]:
+        """The attrs that mark a ragged byte variable as image files."""
+        return {"encoded": "image", "mode": self.mode, "exif_orientation": self.exif_orientation}
+
+    def decode(self, data: Encoded, name: Callable[[int], str], row: int) -> Image.Image:
+        """`decode_image`, which asks for the name only on failure: that may be a remote read."""
+        mode, upright = self.mode, self.exif_orientation
+        with suppress(SourceError):
+            return decode_image(data, mode=mode, exif_orientation=upright)
+        return decode_image(data, mode=mode, exif_orientation=upright, name=name(row))
 
 
 def check_image(data: Encoded, *, name: str = "an image") -> None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -12,11 +12,6 @@ from lazyds.model.table import SAMPLE, Field, Table
 
 Layout: TypeAlias = Literal["encoded", "chw", "hwc", "hw"]
 _CHANNELS = (1, 3, 4)
-
-
-def encoded_attrs(mode: str, exif_orientation: bool) -> dict[str, Any]:
-    """The attrs that mark a ragged byte variable as image files, and say how to decode them."""
-    return {"encoded": "image", "mode": mode, "exif_orientation": exif_orientation}
 
 
 def layout_of(field: Field) -> Layout | None:

@@ -1,7 +1,7 @@
 """A dataset's images as arrays, however they are stored."""
 
 import itertools
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import partial
 from typing import TypeAlias
@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from lazyds.errors import DatasetError, SourceError
-from lazyds.imaging.decode import CHANNELS, decode_image
+from lazyds.errors import DatasetError
+from lazyds.imaging.decode import CHANNELS, ImageDecoder
 from lazyds.imaging.fields import find_image, layout_of, name_of
 from lazyds.model.batches import read_batch
 from lazyds.model.blocks import read_edges
@@ -68,28 +68,16 @@ class Pictures:
         # dask's blocks are large, so only one is read ahead.
         threads = 1 if column.uses_dask else usable_cores(_MOST_THREADS)
         pairs = itertools.pairwise(read_edges(column, _TASK_ROWS))
-        jobs = (partial(list, self.take(np.arange(*pair))) for pair in pairs)
+        jobs = (partial(list[Picture], self.take(np.arange(*pair))) for pair in pairs)
         with closing(read_ahead(jobs, threads, threads)) as batches:
             yield from itertools.chain.from_iterable(batches)
 
     def _decoded(self, rows: Rows) -> Iterator[Picture]:
         files = read_batch(self.table.only([self.key]), rows).pieces(self.key)
-        attrs = self.field.attrs
-        mode, turn = str(attrs.get("mode", "RGB")), bool(attrs.get("exif_orientation"))
+        decoder = ImageDecoder.from_attrs(self.field.attrs)
         for row, file in zip(rows.tolist(), files, strict=True):
-            image = decode_sample(file, mode, turn, self.name, row)
+            image = decoder.decode(file, self.name, row)
             yield np.atleast_3d(np.asarray(square(image, self.size) if self.size else image))
-
-
-def decode_sample(
-    file: NDArray[np.uint8], mode: str, exif_orientation: bool, name: Callable[[int], str], row: int
-) -> Image.Image:
-    """`decode_image`, which asks for the name only on failure: it may be a remote read away."""
-    try:
-        return decode_image(file, mode=mode, exif_orientation=exif_orientation)
-    except SourceError:
-        pass
-    return decode_image(file, mode=mode, exif_orientation=exif_orientation, name=name(row))
 
 
 def square(image: Image.Image, size: int) -> Image.Image:

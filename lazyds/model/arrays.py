@@ -1,8 +1,9 @@
 """Columns whose values are plain arrays: in memory, in a `.npy` file, or all the same."""
 
+import contextlib
 import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -51,13 +52,8 @@ class Saved(Column):
     @cached_property
     def array(self) -> Array:
         """The read-only values."""
-        try:
+        with reading_index(self.path):
             return np.asarray(np.load(self.path, mmap_mode="r", allow_pickle=False))
-        except (OSError, ValueError, EOFError) as error:
-            raise CacheError(
-                f"The index {self.path} cannot be read ({error}). Delete its folder if that is "
-                "still there, and open the source again."
-            ) from error
 
     def take(self, rows: Rows) -> Array:
         return self.array.take(rows, axis=0)
@@ -70,6 +66,17 @@ class Saved(Column):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "array"}
+
+
+@contextlib.contextmanager
+def reading_index(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, EOFError) as error:
+        raise CacheError(
+            f"The index {path} cannot be read ({error}). Delete its folder if that is still "
+            "there, and open the source again."
+        ) from error
 
 
 class Constant(Column):

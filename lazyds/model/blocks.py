@@ -69,7 +69,8 @@ def computation_of(column: Column) -> da.Array:
     if array.dtype == column.dtype:
         return array
     meta = np.empty((0,) * array.ndim, column.dtype)
-    return array.map_blocks(conform, getattr(column, "name", ""), column.dtype, meta=meta)
+    array = array.map_blocks(conform, getattr(column, "name", ""), column.dtype, meta=meta)
+    return array
 
 
 def read_edges(column: Column, step: int) -> list[int]:

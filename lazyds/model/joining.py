@@ -7,30 +7,18 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from lazyds.digests import digest_arrays
 from lazyds.errors import DatasetError
 from lazyds.model.arrays import Memory
+from lazyds.model.attrs import is_packing, join_attrs, same_value
 from lazyds.model.blocks import folded
-from lazyds.model.column import Column
 from lazyds.model.dataset import from_dataset, to_dataset
 from lazyds.model.runs import offsets_of
 from lazyds.model.table import CACHE_ATTRS, Field, Ragged, Table, make_origin
 from lazyds.model.views import Joined
 
 # Equal numbers mean different things in datasets that differ in one of these attrs.
-_MEANING = (
-    "class_to_index",
-    "units",
-    "u",
-    "calendar",
-    "scale_factor",
-    "add_offset",
-    "_FillValue",
-    "missing_value",
-    "encoded",
-    "mode",
-    "exif_orientation",
-)
+_MEANING = {"class_to_index", "units", "u", "_FillValue", "missing_value"}
+_MEANING |= {"encoded", "mode", "exif_orientation"}
 
 
 def concat(datasets: Iterable[xr.Dataset]) -> xr.Dataset:
@@ -76,7 +64,7 @@ def _check_alike(first: Table, other: Table, number: int) -> None:
                 f"{name!r} is {_form(ours)} in dataset 0, but {_form(theirs)} in dataset {number}. "
                 "Make them alike with astype or rename, or drop the variable."
             )
-        if name not in items and _values(ours.column) != _values(theirs.column):
+        if name not in items and not same_value(ours.column.load(), theirs.column.load()):
             raise DatasetError(
                 f"{name!r} has no 'sample' dimension, and differs between datasets 0 and {number}. "
                 "Drop it with drop_vars."
@@ -87,32 +75,16 @@ def _form(field: Field) -> str:
     return f"{field.column.dtype} on {field.dims} with rows of shape {field.column.shape[1:]}"
 
 
-def _values(column: Column) -> str:
-    return digest_arrays([column.load()])
-
-
 def _common(all_attrs: Sequence[dict[str, Any]], whose: str) -> dict[str, Any]:
-    def same(name: str) -> bool:
-        first, *rest = (attrs.get(name) for attrs in all_attrs)
-        return all(_equal(first, other) for other in rest)
-
-    for name in _MEANING:
-        if not same(name):
+    common, differing = join_attrs(all_attrs)
+    for name in differing:
+        if name in _MEANING or is_packing(name, all_attrs):
             raise DatasetError(
                 f"The datasets differ in the attribute {name!r}{whose}, so equal numbers would "
                 "mean different things. Open images with one class_map, and convert other values "
                 "to one scale."
             )
-    return {name: value for name, value in all_attrs[0].items() if same(name)}
-
-
-def _equal(one: Any, other: Any) -> bool:
-    if isinstance(one, dict) and isinstance(other, dict):
-        return one.keys() == other.keys() and all(_equal(one[key], other[key]) for key in one)
-    if isinstance(one, np.ndarray) or isinstance(other, np.ndarray):
-        one, other = np.asarray(one).tolist(), np.asarray(other).tolist()
-    # Comparing the text too makes NaN equal to itself.
-    return repr(one) == repr(other) or (np.isscalar(one) and np.isscalar(other) and one == other)
+    return common
 
 
 def _joined_ragged(tables: list[Table], dim: str) -> Ragged:

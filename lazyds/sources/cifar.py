@@ -4,7 +4,6 @@ import io
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -21,7 +20,7 @@ from lazyds.model.table import SAMPLE, Field, Table
 from lazyds.sources.checking import check_choice, check_whole
 from lazyds.sources.describing import describe
 from lazyds.sources.images import tar
-from lazyds.sources.images.members import Stage
+from lazyds.sources.saved_index import SavedIndex
 from lazyds.sources.unpickling import PickledArray, unpickle
 
 # Raise this when what the stage holds changes, so that old ones are not read.
@@ -121,14 +120,14 @@ class CIFAR:
         name, files, edition = self._locate(workspace)
         local, test = [workspace.fetch(file) for file in files], self.split == "test"
 
-        def build(folder: Path) -> None:
+        def save(stage: SavedIndex) -> None:
             if edition is None:
-                _save(Stage(folder), *_in_archive(local[0], test))
+                _save(stage, *_in_archive(local[0], test))
             else:
-                _save(Stage(folder), edition, ((_load(f, 0, f.stamp.size), f.label) for f in local))
+                _save(stage, edition, ((_load(f, 0, f.stamp.size), f.label) for f in local))
 
         key = [_VERSION, test, [[file.path, file.stamp] for file in local]]
-        stage = Stage(workspace.stage("samples", name, key, build))
+        stage = SavedIndex.made(workspace, "samples", name, key, save)
         columns: dict[str, Column] = {name: stage.column(name) for name in ("image", *stage.facts)}
         if self._draws:
             rows = self._rows(stage["label"])
@@ -231,7 +230,7 @@ def _load(file: LocalFile, offset: int, size: int, label: str | None = None) -> 
     return unpickle(io.BytesIO(data), label or file.label)
 
 
-def _save(stage: Stage, edition: _Edition, pickles: Iterator[tuple[Any, str]]) -> None:
+def _save(stage: SavedIndex, edition: _Edition, pickles: Iterator[tuple[Any, str]]) -> None:
     """Turn `meta` and the batches after it into arrays that can be mapped."""
     meta, label = next(pickles)
     classes = {

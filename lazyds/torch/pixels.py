@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from lazyds.errors import DatasetError
-from lazyds.imaging.decode import CHANNELS
+from lazyds.imaging.decode import CHANNELS, ImageDecoder
 from lazyds.imaging.fields import layout_of
-from lazyds.imaging.pictures import decode_sample
 from lazyds.model.draws import Seeds, uniform
 from lazyds.model.table import Field
 from lazyds.torch import jpeg, kernels
@@ -53,10 +52,9 @@ class Pixels:
                 f"A variable of {field.column.dtype} on {field.dims} holds no images: that takes "
                 "encoded files or uint8 pixels."
             )
-        self.mode = str(field.attrs.get("mode", "RGB"))
-        self.exif_orientation = bool(field.attrs.get("exif_orientation", False))
+        self.decoder = ImageDecoder.from_attrs(field.attrs)
         if self.layout == "encoded":
-            self.channels = CHANNELS[self.mode]
+            self.channels = CHANNELS[self.decoder.mode]
         else:
             axis = {"chw": 1, "hwc": 3}.get(self.layout)
             self.channels = field.column.shape[axis] if axis else 1
@@ -134,13 +132,12 @@ class Pixels:
         return batch if self.layout == "chw" else batch.transpose(0, 3, 1, 2)
 
     def _header(self, file: Bytes) -> jpeg.Header | None:
-        header = jpeg.read_header(file) if self.mode == "RGB" else None
-        return None if header and header.may_turn and self.exif_orientation else header
+        header = jpeg.read_header(file) if self.decoder.mode == "RGB" else None
+        return None if header and header.may_turn and self.decoder.exif_orientation else header
 
     def _by_pillow(self, file: Bytes, describe: Describe, at: int) -> Bytes:
         """Any image file as (y, x, channel). It is Pillow that decides which ones are damaged."""
-        image = decode_sample(file, self.mode, self.exif_orientation, describe, at)
-        return np.atleast_3d(np.asarray(image))
+        return np.atleast_3d(np.asarray(self.decoder.decode(file, describe, at)))
 
     def _decoded(self, files: Bytes | Sequence[Bytes], describe: Describe) -> list[Bytes]:
         batches = []

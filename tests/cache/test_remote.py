@@ -111,7 +111,7 @@ def shard_requests(server):
 
 
 def test_http_reads_are_merged_and_retried(served, monkeypatch):
-    monkeypatch.setattr(retry, "FIRST_DELAY_SECONDS", 0)
+    monkeypatch.setattr(retry, "PAUSES", (0,) * len(retry.PAUSES))
     server, url, _ = served
     ds = lazyds.open(url)
     assert lazyds.select(ds, range(400)).x.values[:, 0].tolist() == list(range(400))

@@ -1,13 +1,13 @@
 import pytest
 
-from lazyds.files import checksums, download
+from lazyds.files import checksums, retry
 from tests.files.parts import DATA
 from tests.http_server import serve
 
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(download, "PAUSES", (0.001,) * len(download.PAUSES))
+    monkeypatch.setattr(retry, "PAUSES", (0.001,) * len(retry.PAUSES))
 
 
 @pytest.fixture

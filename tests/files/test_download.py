@@ -10,7 +10,7 @@ import traceback
 import pytest
 
 from lazyds.errors import ChecksumError, LazydsError, LazydsWarning, MissingFileError, SourceError
-from lazyds.files import download, origins
+from lazyds.files import origins, retry
 from lazyds.files.workspace import Workspace
 from tests.files.parts import (
     DATA,
@@ -84,9 +84,9 @@ def test_a_server_that_ignores_ranges_starts_again(server, url):
 
 @pytest.mark.parametrize("fault", [Fault(status=500), Fault(status=429), Fault(cut_after=0)])
 def test_retries_back_off_and_end(server, url, monkeypatch, fault):
-    monkeypatch.setattr(download, "PAUSES", (1, 4, 16))
+    monkeypatch.setattr(retry, "PAUSES", (1, 4, 16))
     pauses = []
-    monkeypatch.setattr(download, "time", type("Clock", (), {"sleep": pauses.append}))
+    monkeypatch.setattr(retry, "time", type("Clock", (), {"sleep": pauses.append}))
     server.always = fault
     with pytest.raises(SourceError, match=r"Cannot download .*data\.h5.*try again"):
         fetch(url, SUM)
@@ -153,7 +153,7 @@ def test_a_damaged_part_is_not_trusted(server, url, cache_dir):
 
 def test_a_download_that_gave_up_resumes_unless_forced(server, url):
     for force, expected in [(False, "bytes=999-"), (True, None)]:
-        server.fail(Fault(cut_after=1000), *[Fault(status=503)] * len(download.PAUSES))
+        server.fail(Fault(cut_after=1000), *[Fault(status=503)] * len(retry.PAUSES))
         with pytest.raises(SourceError, match="503"):
             fetch(url, SUM, force_download=True)
         assert content(fetch(url, SUM, force_download=force)) == DATA
@@ -166,7 +166,7 @@ def test_two_versions_never_mix(server, url, monkeypatch, new):
         (server.folder / "data.h5").write_bytes(new)
         os.utime(server.folder / "data.h5", (1e9, 1e9))
 
-    monkeypatch.setattr(download, "time", type("Clock", (), {"sleep": replace}))
+    monkeypatch.setattr(retry, "time", type("Clock", (), {"sleep": replace}))
     server.if_range = False
     server.fail(Fault(), Fault(cut_after=1000))
     assert content(fetch(url)) == new

@@ -177,6 +177,18 @@ def test_attrs_that_differ_between_files_are_dropped(tmp_path):
     assert list(ds.x.attrs) == ["fill"] and list(ds.left_out) == ["x@units"]
 
 
+@pytest.mark.parametrize(
+    ("attr", "values"),
+    [("scale_factor", (1, 2)), ("units", ("days since 2000", "days since 2001"))],
+)
+def test_files_that_are_packed_differently_are_not_joined(tmp_path, attr, values):
+    for name, value in zip(("a.h5", "b.h5"), values, strict=True):
+        with h5py.File(write(tmp_path / name, x=[1]), "r+") as file:
+            file["x"].attrs[attr] = value
+    with pytest.raises(SourceError, match=rf"'/x' in .* has another {attr}.*decode_cf"):
+        lazyds.open(HDF5(tmp_path / "*.h5"))
+
+
 def test_bad_files_leave_no_cache(tmp_path, cache_dir):
     whole = write(tmp_path / "whole.h5", x=np.arange(5000)).read_bytes()
     for name, content, message in [

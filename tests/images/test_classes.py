@@ -203,6 +203,15 @@ def test_images_named_by_number_are_not_taken_for_row_numbers(tmp_path):
         opened(path, labels=written(tmp_path, "l.csv", ",id,label\n0,2,a\n1,0,b\n2,1,b\n"))
 
 
+@pytest.mark.parametrize(
+    "table",
+    ["label,id\n1,0\n2,1\n0,2\n", "id,label,fold\n0,1,0\n1,2,0\n2,0,0\n", "0 1\n1 2\n2 0\n"],
+)
+def test_the_heading_says_which_numbers_are_the_classes(tmp_path, table):
+    path = write_tar(tmp_path / "t.tar", pictures(["0.png", "1.png", "2.png"]))
+    assert labels_of(opened(path, labels=written(tmp_path, "l.csv", table))) == [1, 2, 0]
+
+
 def test_a_name_that_fits_two_images(folders):
     with pytest.raises(lazyds.SourceError, match="fits several images"):
         opened(folders, labels={"1.png": "a"})

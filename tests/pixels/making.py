@@ -5,7 +5,7 @@ import io
 import numpy as np
 from PIL import Image
 
-from lazyds.imaging.fields import encoded_attrs
+from lazyds.imaging.decode import ImageDecoder
 from lazyds.model.draws import draw, seed_of, uniform
 from lazyds.model.table import Field
 from lazyds.torch.pixels import Pixels
@@ -28,7 +28,7 @@ def boxes(crop, sizes, seed=0):
 
 
 def for_files(*augment, decode="tensor", mode="RGB", exif_orientation=False):
-    field = Field(("byte",), np.zeros(1, np.uint8), encoded_attrs(mode, exif_orientation))
+    field = Field(("byte",), np.zeros(1, np.uint8), ImageDecoder(mode, exif_orientation).attrs())
     return Pixels(field, decode, augment)
 
 

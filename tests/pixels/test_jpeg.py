@@ -57,7 +57,7 @@ def test_a_crop_decodes_only_the_rows_and_the_scale_it_needs(monkeypatch):
         return decode(*args, buffer=buffer, **options)
 
     monkeypatch.setattr(jpeg.simplejpeg, "decode_jpeg", counted)
-    monkeypatch.setattr("lazyds.torch.pixels.decode_sample", None)
+    monkeypatch.setattr("lazyds.imaging.decode.ImageDecoder.decode", None)
     run([encode(scene(400, 100))], CenterCrop(32))
     run([encode(scene(256, 256))], RandomResizedCrop(64, scale=(1, 1), ratio=(1, 1)))
     assert shapes == [(252, 100), (64, 64)]

@@ -14,8 +14,9 @@ from lazyds.model.source import Identity
 from lazyds.model.table import Table
 from lazyds.recipes.modelforge.catalog import read_version
 from lazyds.recipes.modelforge.units import TARGETS, converted
+from lazyds.sources.hdf5.names import Keys
 from lazyds.sources.records import Records
-from lazyds.sources.records.options import Elements, Keys
+from lazyds.sources.records.options import Elements
 
 
 @dataclass(frozen=True)

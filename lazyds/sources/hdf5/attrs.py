@@ -6,7 +6,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from lazyds.sources.hdf5.vlen import true_rows
+from lazyds.sources.hdf5.names import name_text
+from lazyds.sources.hdf5.types import true_rows
 
 
 def read_attrs(obj: h5py.HLObject, skip: Container[str] = ()) -> dict[str, Any]:
@@ -26,11 +27,6 @@ def read_attrs(obj: h5py.HLObject, skip: Container[str] = ()) -> dict[str, Any]:
             value = f"<left out, as h5py cannot read it: {error}>"
         attrs[name_text(name)] = value
     return attrs
-
-
-def name_text(name: str | bytes) -> str:
-    """The name of a link or an attr as text. h5py gives bytes for one that is not UTF-8."""
-    return name.decode(errors="backslashreplace") if isinstance(name, bytes) else name
 
 
 def _plain(value: Any, obj: h5py.HLObject) -> Any:

@@ -5,15 +5,14 @@ from dataclasses import replace
 import h5py
 import numpy as np
 
-from lazyds.errors import SourceError
 from lazyds.files.workspace import Workspace
 from lazyds.model.column import SLAB_BYTES, TEXT, Array, Column, Stretch
 from lazyds.model.runs import Rows, group_by
 from lazyds.sources.hdf5.decoded import decoded_column
 from lazyds.sources.hdf5.direct import direct_column
 from lazyds.sources.hdf5.handles import opened
-from lazyds.sources.hdf5.stored import Stored, is_verbatim
-from lazyds.sources.hdf5.vlen import true_rows
+from lazyds.sources.hdf5.stored import Stored
+from lazyds.sources.hdf5.types import decode_text, is_verbatim, true_rows
 
 
 class Converted(Column):
@@ -66,14 +65,7 @@ class Converted(Column):
         if self.dtype != TEXT:
             # The view sheds h5py's metadata, which dtypes are equal without.
             return np.ascontiguousarray(values, self.dtype).view(self.dtype)
-        try:
-            texts = [each.decode() for each in values.ravel().tolist()]
-        except UnicodeDecodeError as error:
-            raise SourceError(
-                f"{self.label} holds text that is not UTF-8: {error.object[:40]!r}. Store it as "
-                "UTF-8, or as uint8 if it is not text, or leave it out with keys=."
-            ) from None
-        return np.array(texts, TEXT).reshape(values.shape)
+        return decode_text(values, self.label)
 
     def for_storage(self) -> Column:
         return _Sequential(self, self.block_rows) if self.block_rows and self.shape else self
@@ -105,7 +97,7 @@ def column_of(workspace: Workspace, variable: Stored) -> Column:
     with opened(storage.file) as root:
         dataset = root[storage.path]
         direct = None
-        if is_verbatim(dataset):
+        if is_verbatim(dataset.id.get_type()):
             direct = direct_column(workspace, storage, dataset, storage.dtype)
         rows = decoded_column(storage, dataset) if direct is None else direct
     if variable.shape and not storage.shape:

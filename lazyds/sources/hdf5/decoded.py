@@ -13,9 +13,10 @@ import numpy as np
 from lazyds.errors import SourceError
 from lazyds.model.column import Array, Column
 from lazyds.model.runs import Rows, group_by
-from lazyds.sources.hdf5.attrs import name_text
 from lazyds.sources.hdf5.handles import opened
-from lazyds.sources.hdf5.stored import Storage, is_verbatim
+from lazyds.sources.hdf5.names import name_text
+from lazyds.sources.hdf5.stored import Storage
+from lazyds.sources.hdf5.types import is_verbatim
 
 # Below this, opening the file and scheduling a task would cost more than decoding.
 _BLOCK_BYTES = 1 << 20
@@ -144,7 +145,7 @@ def decoded_column(storage: Storage, dataset: h5py.Dataset) -> Decoded:
                 "HDF5_PLUGIN_PATH, or leave the dataset out with keys=."
             )
     codes, gzip = [each[0] for each in filters], [h5py.h5z.FILTER_DEFLATE]
-    if codes in (gzip, [h5py.h5z.FILTER_SHUFFLE, *gzip]) and is_verbatim(dataset):
+    if codes in (gzip, [h5py.h5z.FILTER_SHUFFLE, *gzip]) and is_verbatim(dataset.id.get_type()):
         count = math.prod(-(-n // m) for n, m in zip(dataset.shape, dataset.chunks, strict=True))
         is_large = math.prod(dataset.chunks) * storage.dtype.itemsize >= _LEAST_INFLATED_BYTES
         if is_large and not storage.dtype.shape and dataset.id.get_num_chunks() == count:

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from pathlib import Path
 from typing import Any
 
 import h5py
@@ -11,7 +10,7 @@ import numpy as np
 from lazyds.errors import CacheError
 from lazyds.files.ranges import RangeReader
 from lazyds.files.workspace import Workspace
-from lazyds.model.arrays import Memory, Saved
+from lazyds.model.arrays import Memory
 from lazyds.model.column import SLAB_BYTES, Array, Column, RunColumn
 from lazyds.model.runs import Rows, expand_runs, merge_runs, offsets_of
 from lazyds.model.views import Joined
@@ -109,12 +108,9 @@ def _chunk_offsets(
         dataset.id.chunk_iter(note)
         return offsets
 
-    def build(folder: Path) -> None:
-        np.save(folder / "offsets.npy", find())
-
     if count <= _MOST_CARRIED:
         return Memory(find())
     # Where the index cannot be saved, h5py still reads the rows.
     with contextlib.suppress(CacheError):
-        return Saved(storage.stage(workspace, "chunks", build) / "offsets.npy")
+        return storage.index(workspace, "chunks", lambda: {"offsets": find()}).column("offsets")
     return None

@@ -13,6 +13,8 @@ import h5py
 
 from lazyds.errors import SourceError
 from lazyds.files.local import LocalFile
+from lazyds.files.locate import Checksums, File, Paths
+from lazyds.files.workspace import Workspace
 
 
 @contextlib.contextmanager
@@ -33,6 +35,14 @@ def opened(file: LocalFile) -> Iterator[h5py.File]:
                 raise unreadable(file, error) from error
             raise
     file.check()
+
+
+def find_files(workspace: Workspace, path: Paths, *checksums: Checksums) -> list[File]:
+    """`Workspace.find`, for files that this process may be writing."""
+    files = workspace.find(path, *checksums)
+    for file in files:
+        flush_writers(file.location)
+    return files
 
 
 def flush_writers(path: str) -> None:

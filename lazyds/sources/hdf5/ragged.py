@@ -1,7 +1,6 @@
 """Variable-length datasets as ragged variables."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -44,15 +43,14 @@ def ragged_of(workspace: Workspace, parts: Sequence[Stored]) -> tuple[Column, Ra
     """The values, starts and counts of one variable, across the files that are joined."""
     columns = [column_of(workspace, part) for part in parts]
 
-    def build(folder: Path) -> None:
+    def measure() -> dict[str, Rows]:
         pairs = zip(parts, columns, strict=True)
         counts = np.concatenate([_counts(workspace, part, column) for part, column in pairs])
-        np.save(folder / "counts.npy", counts)
-        np.save(folder / "offsets.npy", offsets_of(counts))
+        return {"counts": counts, "offsets": offsets_of(counts)}
 
     key = ["lengths", [[part.storage.state, part.fields] for part in parts]]
-    folder = parts[0].storage.stage(workspace, key, build)
-    offsets, counts = Saved(folder / "offsets.npy"), Saved(folder / "counts.npy")
+    index = parts[0].storage.index(workspace, key, measure)
+    offsets, counts = index.column("offsets"), index.column("counts")
     rows = Joined(columns) if len(columns) > 1 else columns[0]
     return Flattened(rows, offsets, parts[0]), Ragged(Stretch(offsets, 0, len(counts)), counts)
 

@@ -1,10 +1,9 @@
 """The `HDF5` source."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 
-from lazyds.errors import SourceError
 from lazyds.files.local import LocalFile
 from lazyds.files.locate import Checksums, File, Paths, freeze_paths
 from lazyds.files.urls import is_url
@@ -13,9 +12,9 @@ from lazyds.model.source import Identity
 from lazyds.model.table import Table
 from lazyds.sources.checking import frozen_names, group_path
 from lazyds.sources.describing import describe
-from lazyds.sources.hdf5.handles import flush_writers
+from lazyds.sources.hdf5.handles import find_files
 from lazyds.sources.hdf5.links import Link, linked_digests
-from lazyds.sources.hdf5.stored import dotted
+from lazyds.sources.hdf5.names import Keys, paths_by_name, variable_name
 from lazyds.sources.hdf5.tables import table_of
 from lazyds.sources.hdf5.walk import Walk
 
@@ -40,7 +39,7 @@ class HDF5:
 
     path: Paths
     _: KW_ONLY
-    keys: Sequence[str] | Mapping[str, str] | None = None
+    keys: Keys = None
     group: str | None = None
     checksum: Checksums = None
     unpacked_checksum: Checksums = None
@@ -52,37 +51,33 @@ class HDF5:
             if isinstance(value := getattr(self, name), Mapping):
                 object.__setattr__(self, name, dict(value))
         group_path(self.group)
-        self._paths()
+        paths_by_name(self.keys)
 
     def identify(self, workspace: Workspace) -> Identity:
-        files = self._files(workspace)
+        files = find_files(workspace, self.path, self.checksum, self.unpacked_checksum)
         digests, linked = [], []
         for file in files:
             digests.append(digest := workspace.digest(file))
             others = []
             if not is_url(file.location):
                 find = partial(self._links, workspace, file)
-                others = linked_digests(workspace, file, digest, [self._group, self._paths()], find)
+                others = linked_digests(
+                    workspace, file, digest, [self._group, paths_by_name(self.keys)], find
+                )
             digests += others
             linked.append(len(others))
         options = {"group": self._group, **({"linked": linked} if any(linked) else {})}
         return Identity(files[0].stem, digests, self.keys, options)
 
     def read(self, workspace: Workspace) -> Table:
-        files = self._files(workspace)
+        files = find_files(workspace, self.path, self.checksum, self.unpacked_checksum)
         walks = [self._walk(workspace, file, workspace.fetch(file)) for file in files]
-        return table_of(workspace, walks, dotted(self._group), chosen=self.keys is not None)
-
-    def _files(self, workspace: Workspace) -> list[File]:
-        files = workspace.find(self.path, self.checksum, self.unpacked_checksum)
-        for file in files:
-            flush_writers(file.location)
-        return files
+        return table_of(workspace, walks, variable_name(self._group), chosen=self.keys is not None)
 
     def _walk(self, workspace: Workspace, file: File, local: LocalFile) -> Walk:
         # A download has no folder to look in, and must not pull this machine's files into a cache.
         follow = local.path == file.location
-        return Walk(workspace, local, self._group, self._paths(), follow=follow)
+        return Walk(workspace, local, self._group, paths_by_name(self.keys), follow=follow)
 
     def _links(self, workspace: Workspace, file: File, local: LocalFile) -> dict[Link, LocalFile]:
         return self._walk(workspace, file, local).links
@@ -90,21 +85,6 @@ class HDF5:
     @property
     def _group(self) -> str:
         return group_path(self.group)
-
-    def _paths(self) -> dict[str, str] | None:
-        """The path in the file for each name."""
-        if self.keys is None:
-            return None
-        keys = self.keys
-        pairs = list(keys.items() if isinstance(keys, Mapping) else zip(keys, keys, strict=True))
-        paths: dict[str, str] = {}
-        for name, path in pairs:
-            if (other := paths.setdefault(dotted(name), path)) != path:
-                raise SourceError(
-                    f"The keys {other!r} and {path!r} both give a variable named {dotted(name)!r}. "
-                    "Name them apart with keys={'new_name': 'path/in/file'}."
-                )
-        return paths
 
     def __repr__(self) -> str:
         return describe(self)

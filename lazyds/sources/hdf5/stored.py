@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import h5py
@@ -12,9 +11,11 @@ import numpy as np
 
 from lazyds.files.local import LocalFile
 from lazyds.files.workspace import Workspace
-from lazyds.model.column import TEXT
-from lazyds.sources.hdf5.attrs import name_text, read_attrs
+from lazyds.sources.hdf5.attrs import read_attrs
 from lazyds.sources.hdf5.links import Backing
+from lazyds.sources.hdf5.names import name_text, variable_name
+from lazyds.sources.hdf5.types import leaves, value_dtype
+from lazyds.sources.saved_index import SavedIndex
 
 # How HDF5 and netCDF-4 record dimensions, which become the dataset's own.
 _SCALE_ATTRS = {"CLASS", "NAME", "REFERENCE_LIST"}
@@ -51,10 +52,10 @@ class Storage:
         stamps = [self.file.stamp, *(each.file.stamp for each in self.backing)]
         return [self.file.path, repr(self.path), stamps]
 
-    def stage(self, workspace: Workspace, what: object, build: Callable[[Path], object]) -> Path:
-        """A folder with an index of this dataset, made once for each state of its files."""
-        key = ["hdf5", self.state, what]
-        return workspace.stage("index", os.path.basename(self.file.label), key, build)
+    def index(self, workspace: Workspace, what: object, arrays: Callable[[], Any]) -> SavedIndex:
+        """Some arrays about this dataset, by name, made once for each state of its files."""
+        name, key = os.path.basename(self.file.label), ["hdf5", self.state, what]
+        return SavedIndex.made(workspace, "index", name, key, lambda new: new.save(**arrays()))
 
 
 @dataclass(frozen=True)
@@ -84,21 +85,10 @@ class Stored:
         return math.prod(self.shape)
 
 
-def dotted(path: str | bytes) -> str:
-    """The variable name for a path in a file."""
-    return name_text(path).strip("/").replace("/", ".")
-
-
 def is_bare_dimension(dataset: h5py.Dataset) -> bool:
     """Whether this is the placeholder that netCDF-4 writes for a dimension without values."""
     name = dataset.attrs.get("NAME") if dataset.is_scale else None
     return isinstance(name, bytes) and name.startswith(b"This is a netCDF dimension but not")
-
-
-def is_verbatim(dataset: h5py.Dataset) -> bool:
-    """Whether the stored bytes are just what h5py would put in an array."""
-    dtype = dataset.dtype
-    return not dtype.hasobject and dataset.id.get_type() == h5py.h5t.py_create(dtype, logical=True)
 
 
 def variables_of(
@@ -108,7 +98,7 @@ def variables_of(
     is_scale = bool(dataset.is_scale)
     attrs = read_attrs(dataset, _AXIS_ATTRS | _SCALE_ATTRS if is_scale else _AXIS_ATTRS)
     scales, labels = _axis_names(dataset)
-    for fields, inner, dtype in _leaves(storage.dtype, (), ()):
+    for fields, inner, dtype in leaves(storage.dtype):
         shape, base = (*storage.shape, *inner), h5py.check_vlen_dtype(dtype)
         is_ragged = base is not None and not h5py.check_string_dtype(dtype)
         if is_ragged:
@@ -116,20 +106,17 @@ def variables_of(
             if len(shape) != 1 or inner or dtype.kind not in "biufc":
                 yield fields, "only one variable-length list of numbers in each row is supported"
                 continue
-        if h5py.check_ref_dtype(dtype):
-            yield fields, "it holds HDF5 references, which mean nothing outside the file"
-            continue
-        if dtype.type in (np.longdouble, np.clongdouble):
-            yield fields, "it holds extended-precision numbers, which Zarr cannot store"
-            continue
         enum = h5py.check_enum_dtype(dtype)
         extra = (
             {"enum": {name_text(name): int(value) for name, value in enum.items()}} if enum else {}
         )
         if dtype.kind == "V":
             shape, dtype = (*shape, dtype.itemsize), np.dtype(np.uint8)
-        # By its string, so that the dtype loses h5py's metadata.
-        dtype = TEXT if dtype.kind in "OS" else np.dtype(dtype.newbyteorder("=").str)
+        try:
+            dtype = value_dtype(dtype)
+        except TypeError as error:
+            yield fields, str(error)
+            continue
         pad = (None,) * (len(shape) - len(storage.shape))
         names = (*scales, *pad), (*labels, *pad)
         yield (
@@ -138,29 +125,17 @@ def variables_of(
         )
 
 
-def _leaves(
-    dtype: np.dtype[Any], fields: tuple[str, ...], shape: tuple[int, ...]
-) -> Iterator[tuple[tuple[str, ...], tuple[int, ...], np.dtype[Any]]]:
-    if dtype.subdtype:
-        yield from _leaves(dtype.subdtype[0], fields, (*shape, *dtype.subdtype[1]))
-    elif dtype.names:
-        for name in dtype.names:
-            yield from _leaves(dtype[name], (*fields, name), shape)
-    else:
-        yield fields, shape, dtype
-
-
 def _axis_names(dataset: h5py.Dataset) -> tuple[list[str | None], list[str | None]]:
     scales: list[str | None] = [None] * dataset.ndim
     labels = scales.copy()
     if "DIMENSION_LABELS" in dataset.attrs:
-        labels = [dotted(axis.label) or None for axis in dataset.dims]
+        labels = [variable_name(axis.label) or None for axis in dataset.dims]
     for axis, references in enumerate(dataset.attrs.get("DIMENSION_LIST", [])[: dataset.ndim]):
         try:
-            scales[axis] = dotted(dataset.file[references[0]].name or "") or None
+            scales[axis] = variable_name(dataset.file[references[0]].name or "") or None
         except (IndexError, KeyError, ValueError, OSError, RuntimeError, TypeError):
             # No scale, or one that was left behind when the dataset was copied.
             continue
     if dataset.ndim and dataset.is_scale:
-        scales[0] = dotted(dataset.name)
+        scales[0] = variable_name(dataset.name)
     return scales, labels

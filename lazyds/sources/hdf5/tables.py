@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from lazyds.errors import SourceError, warn
 from lazyds.files.workspace import Workspace
+from lazyds.model.attrs import is_packing, join_attrs, same_value
 from lazyds.model.column import TEXT, Column
 from lazyds.model.table import SAMPLE, Field, Table
 from lazyds.model.views import Joined
@@ -46,10 +45,10 @@ def table_of(workspace: Workspace, walks: Sequence[Walk], group: str, *, chosen:
             if name not in along:
                 _check_equal(name, parts, columns)
             column = Joined(columns) if name in along and len(parts) > 1 else columns[0]
-        attrs = _common([part.attrs for part in parts], f"{name}@", left_out)
+        attrs = _common(parts, name, left_out)
         is_coord = name == SAMPLE or (each.is_scale and len(each.shape) == 1 and not each.fields)
         fields[name] = Field(dims[name], column, attrs, is_coord and not each.is_ragged)
-    attrs = _common([walk.attrs for walk in walks], "@", left_out)
+    attrs = _common(walks, "", left_out)
     if left_out:
         attrs[LEFT_OUT] = left_out = dict(sorted(left_out.items()))
         shown = "; ".join(f"{name!r}: {why}" for name, why in [*left_out.items()][:_MOST_LISTED])
@@ -85,7 +84,7 @@ def _form(variable: Stored, is_along: bool) -> str:
 def _check_equal(name: str, parts: Sequence[Stored], columns: Sequence[Column]) -> None:
     first = columns[0].load() if len(columns) > 1 else None
     for part, column in zip(parts[1:], columns[1:], strict=True):
-        if not _same(first, column.load()):
+        if not same_value(first, column.load()):
             raise SourceError(
                 f"{name!r} is not along 'sample', so it cannot be joined, yet it differs between "
                 f"{parts[0].storage.file.label} and {part.storage.file.label}. Leave it out with "
@@ -93,24 +92,15 @@ def _check_equal(name: str, parts: Sequence[Stored], columns: Sequence[Column]) 
             )
 
 
-def _common(
-    each: Sequence[dict[str, Any]], prefix: str, left_out: dict[str, str]
-) -> dict[str, Any]:
-    """The attrs that all files agree on. One file's units would be wrong for another's rows."""
-    common = {}
-    for key in dict.fromkeys(key for attrs in each for key in attrs):
-        if all(key in attrs and _same(attrs[key], each[0].get(key)) for attrs in each):
-            common[key] = each[0][key]
-        else:
-            left_out[prefix + key] = "the files do not agree on this attr"
+def _common(parts: Sequence[Stored | Walk], name: str, left_out: dict[str, str]) -> dict[str, Any]:
+    all_attrs = [part.attrs for part in parts]
+    common, differing = join_attrs(all_attrs)
+    for attr in differing:
+        if isinstance(first := parts[0], Stored) and is_packing(attr, all_attrs):
+            raise SourceError(
+                f"{first.storage.label} has another {attr} than in other files, so the joined "
+                "numbers could not be decoded. Open each file alone, apply xarray.decode_cf, and "
+                "join them with lazyds.concat."
+            )
+        left_out[f"{name}@{attr}"] = "the files do not agree on this attr"
     return common
-
-
-def _same(a: Any, b: Any) -> bool:
-    if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
-    if isinstance(a, list) and isinstance(b, list):
-        return len(a) == len(b) and all(map(_same, a, b))
-    if isinstance(a, np.ndarray | np.generic) and isinstance(b, np.ndarray | np.generic):
-        return np.array_equal(a, b, equal_nan=a.dtype.kind in "fc" and b.dtype.kind in "fc")
-    return type(a) is type(b) and a == b

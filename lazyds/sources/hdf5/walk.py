@@ -11,17 +11,17 @@ import h5py
 from lazyds.errors import MissingFileError, SourceError
 from lazyds.files.local import LocalFile
 from lazyds.files.workspace import Workspace
-from lazyds.sources.hdf5.attrs import name_text, read_attrs
+from lazyds.sources.hdf5.attrs import read_attrs
 from lazyds.sources.hdf5.handles import flush_writers, opened, unreadable
 from lazyds.sources.hdf5.links import Backing, Kind, Link
+from lazyds.sources.hdf5.names import collision, name_text, variable_name
 from lazyds.sources.hdf5.stored import (
     Storage,
     Stored,
-    dotted,
     is_bare_dimension,
-    is_verbatim,
     variables_of,
 )
+from lazyds.sources.hdf5.types import is_verbatim
 
 MOST_OBJECTS = 5000
 MOST_DEPTH = 64
@@ -76,7 +76,7 @@ class Walk:
         before = len(self.variables)
         with self._reach(base, path) as node:
             if node is None:
-                self._search(base, name, dotted(path))
+                self._search(base, name, variable_name(path))
             else:
                 self._visit(node, name, ())
         if name in self.left_out:
@@ -119,7 +119,7 @@ class Walk:
             for key, value in read_attrs(node.obj).items() if name else ():
                 self.attrs.setdefault(prefix + key, value)
             for link in node.obj:
-                inner = prefix + dotted(link).removeprefix("_nc4_non_coord_")
+                inner = prefix + variable_name(link).removeprefix("_nc4_non_coord_")
                 with self._reach(node, link) as child:
                     if child is None:
                         self.left_out[inner] = "it is a link to nothing"
@@ -182,17 +182,14 @@ class Walk:
         for fields, variable in (
             [((), storage)] if isinstance(storage, str) else variables_of(node.obj, storage)
         ):
-            inner = ".".join(map(dotted, fields))
+            inner = ".".join(map(variable_name, fields))
             if field not in (None, inner):
                 continue
             full = f"{name}.{inner}" if inner and field is None else name
             if isinstance(variable, str):
                 self.left_out[full] = variable
             elif (other := self.variables.setdefault(full, variable)) is not variable:
-                raise SourceError(
-                    f"{other.storage.label} and {variable.storage.label} both give a variable "
-                    f"named {full!r}. Name them apart with keys={{'new_name': 'path/in/file'}}."
-                )
+                raise collision(full, other.storage.label, variable.storage.label)
 
     def _storage(self, node: _Node) -> Storage | str:
         """Where a dataset's bytes are, or the reason why it has none that can be read."""
@@ -209,7 +206,7 @@ class Walk:
         if dataset.is_virtual:
             return replace(storage, backing=tuple(self._backing(node, 0)))
         if dataset.external:
-            if not is_verbatim(dataset):
+            if not is_verbatim(dataset.id.get_type()):
                 return "it is stored in a raw file, in a type that HDF5 has to convert"
             return replace(storage, segments=tuple(self._segments(node, storage)))
         return storage

@@ -10,13 +10,14 @@ from lazyds.imaging.decode import CHANNELS, check_image, decode_image
 from lazyds.imaging.pictures import square
 from lazyds.model.column import SLAB_BYTES, TEXT, Array, Column, RunColumn
 from lazyds.model.runs import Rows, cut_runs, offsets_of
-from lazyds.sources.images.members import Members, Stage
+from lazyds.sources.images.members import Members
 from lazyds.sources.images.sidecars import texts_of
 from lazyds.sources.images.survey import SHRUNK_FILE, Decoding
+from lazyds.sources.saved_index import SavedIndex
 
 
 class _PerSample(Column):
-    def __init__(self, index: Members, samples: Stage) -> None:
+    def __init__(self, index: Members, samples: SavedIndex) -> None:
         self.index, self.samples = index, samples
         self.shape, self.dtype = samples["members"].shape, TEXT
 
@@ -35,7 +36,7 @@ class Names(_PerSample):
 class Sidecars(_PerSample):
     """What each image's sidecar of one kind says."""
 
-    def __init__(self, index: Members, samples: Stage, kind: str) -> None:
+    def __init__(self, index: Members, samples: SavedIndex, kind: str) -> None:
         super().__init__(index, samples)
         self.kind, self.block_rows = kind, 4096
 
@@ -47,7 +48,7 @@ class Sidecars(_PerSample):
 class Sizes(_PerSample):
     """How many bytes each image has."""
 
-    def __init__(self, index: Members, samples: Stage) -> None:
+    def __init__(self, index: Members, samples: SavedIndex) -> None:
         super().__init__(index, samples)
         self.dtype = np.dtype(np.int64)
 
@@ -63,7 +64,7 @@ class Pixels(_PerSample):
     # A notebook that shows one image waits for a whole block.
     block_rows = 32
 
-    def __init__(self, index: Members, samples: Stage, size: int, decoding: Decoding) -> None:
+    def __init__(self, index: Members, samples: SavedIndex, size: int, decoding: Decoding) -> None:
         super().__init__(index, samples)
         self.decoding = decoding
         self.shape = (len(self), CHANNELS[decoding.mode], size, size)
@@ -87,7 +88,7 @@ class Encoded(RunColumn):
     block_rows = SLAB_BYTES
 
     def __init__(
-        self, index: Members, samples: Stage, decoding: Decoding, *, checking: bool = False
+        self, index: Members, samples: SavedIndex, decoding: Decoding, *, checking: bool = False
     ) -> None:
         self.index, self.samples, self.decoding, self.checking = index, samples, decoding, checking
         self.shape, self.dtype = (int(samples["edges"][-1]),), np.dtype(np.uint8)

@@ -7,7 +7,6 @@ Beside what `Members` reads, it has arrays in sample order: `order` (each image'
 import re
 from collections import Counter
 from dataclasses import asdict
-from pathlib import Path
 
 import numpy as np
 
@@ -46,13 +45,13 @@ def open_index(workspace: Workspace, inputs: Archives | Folder, labelling: str |
 
     key = digest_json([VERSION, state, listing.wanted, labelling])
 
-    def build(folder: Path) -> None:
+    def save(index: Members) -> None:
         if archives:
             listing.add_archives(archives)
         files = [file for file, _, _ in archives]
-        _save(Members(folder), key, listing, files, inputs.label, labelling)
+        _save(index, key, listing, files, inputs.label, labelling)
 
-    return Members(workspace.stage("index", inputs.name, key, build))
+    return Members.made(workspace, "index", inputs.name, key, save)
 
 
 def _save(

@@ -4,8 +4,8 @@ import csv
 import io
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, TypeAlias
 
 from lazyds.errors import SourceError
@@ -50,6 +50,9 @@ class _Names:
             return self._ends[name]
         # A table may know the images by a longer path than the archive does.
         return next((self._whole[end] for end in _ends(name) if end in self._whole), None)
+
+    def has(self, written: str) -> bool:
+        return self.find(written) is not None
 
     def first_copies(self) -> Iterator[int]:
         """For each image, the first that has its name."""
@@ -152,32 +155,26 @@ def _split(lines: Sequence[str], separator: str) -> list[list[str]]:
 
 
 def _layout(lines: Sequence[str], finder: _Names, label: str) -> tuple[str, int] | None:
-    """The separator and the column that lay the most image names bare, if any does."""
-    hits: dict[tuple[str, int], set[str]] = defaultdict(set)
-    widths = {}
-    for separator in "\t;,| ":
-        rows = _split(lines[:: 1 + len(lines) // _PROBED_LINES], separator)
-        widths[separator] = max((sum(map(bool, row)) for row in rows), default=0)
-        for row in rows:
-            for column, cell in enumerate(row if len(row) > 1 else ()):
-                if finder.find(cell) is not None:
-                    hits[separator, column].add(cell)
-    # Where images are named by number, so may a column of classes or of row numbers seem to be.
-    scores = {
-        layout: (sum(cell.lower().endswith(SUFFIXES) for cell in cells), len(cells), -layout[1])
-        for layout, cells in hits.items()
-    }
-    best = max(scores, key=scores.__getitem__, default=None)
-    if best and widths[best[0]] > 2 and not scores[best][0]:
-        rivals = [
-            at + 1 for by, at in hits if by == best[0] and 2 * len(hits[by, at]) > len(hits[best])
-        ]
-        if len(rivals) > 1:
-            raise SourceError(
-                f"Columns {sorted(rivals)} of {label} could each be the images' names. Write the "
-                "names with their suffixes, or keep only the names and the classes."
-            )
-    return best
+    """The separator that lays image names bare, and the column that holds them."""
+    probed = [*lines[:10], *lines[10 :: 1 + len(lines) // _PROBED_LINES]]
+    tables = {each: [row for row in _split(probed, each) if len(row) > 1] for each in "\t;,| "}
+    separator = max(tables, key=lambda by: sum(any(map(finder.has, row)) for row in tables[by]))
+    columns = [set(each) - {""} for each in zip_longest(*tables[separator], fillvalue="")]
+    named = [at for at, cells in enumerate(columns) if any(map(finder.has, cells))]
+    # Where images are named by number, classes and row numbers look like names too.
+    tests: list[Callable[[set[str]], bool]] = [
+        lambda cells: _CLASS_HEADINGS.isdisjoint(map(str.lower, cells)),
+        lambda cells: any(cell.lower().endswith(SUFFIXES) for cell in cells),
+        lambda cells: 2 * sum(map(finder.has, cells)) > len(tables[separator]),
+    ]
+    for could_be_names in tests:
+        named = [at for at in named if could_be_names(columns[at])] or named
+    if len(named) > 1 and sum(map(bool, columns)) > 2:
+        raise SourceError(
+            f"Columns {[at + 1 for at in named]} of {label} could each be the images' names. Write "
+            "the names with their suffixes, or keep only the names and the classes."
+        )
+    return (separator, named[0]) if named else None
 
 
 def _table(lines: Sequence[str], finder: _Names, label: str) -> list[tuple[str, str]]:
@@ -190,11 +187,7 @@ def _table(lines: Sequence[str], finder: _Names, label: str) -> list[tuple[str, 
     except csv.Error as error:
         raise SourceError(f"{label} is not a table ({error}). Check its quotes.") from None
     cells = [row[named] if named < len(row) else "" for row in rows]
-    first = next(
-        at
-        for at, cell in enumerate(cells)
-        if finder.find(cell) is not None or cell.lower().endswith(SUFFIXES)
-    )
+    first = next(n for n, c in enumerate(cells) if finder.has(c) or c.lower().endswith(SUFFIXES))
     headings = [cell.lower() for cell in rows[first - 1]] if first else []
     column = _class_column(rows[first:], named, headings, label)
     values = [row[column] if column < len(row) else "" for row in rows[first:]]

@@ -1,66 +1,24 @@
 """Reading the files that an index lists."""
 
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from io import FileIO
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from lazyds.errors import CacheError, MissingFileError, SourceError
+from lazyds.errors import MissingFileError, SourceError
 from lazyds.files.local import LocalFile, Stamp
 from lazyds.files.ranges import RangeReader, fill_ranges
-from lazyds.model.arrays import Saved
 from lazyds.model.column import Array
 from lazyds.model.runs import Rows, group_by, offsets_of
 from lazyds.progress import printable
 from lazyds.sources.images.listing import fingerprint
 from lazyds.sources.images.tar import shown
+from lazyds.sources.saved_index import SavedIndex
 
 
-class Stage:
-    """A stage's arrays and its one JSON file, each opened on first use. It pickles as its path."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._arrays: dict[str, Array] = {}
-
-    def __reduce__(self) -> tuple[type["Stage"], tuple[Path]]:
-        return type(self), (self.folder,)
-
-    def __getitem__(self, name: str) -> Array:
-        array = self._arrays.get(name)
-        if array is None:
-            array = self._arrays[name] = self.column(name).array
-        return array
-
-    def column(self, name: str) -> Saved:
-        return Saved(self.folder / f"{name}.npy")
-
-    @cached_property
-    def facts(self) -> Any:
-        try:
-            return json.loads((self.folder / "facts.json").read_bytes())
-        except (OSError, ValueError) as error:
-            raise CacheError(
-                f"The index {self.folder} cannot be read ({error}). Delete that folder if it is "
-                "still there, and open the source again."
-            ) from error
-
-    def save(self, facts: object, **arrays: Any) -> None:
-        (self.folder / "facts.json").write_text(json.dumps(facts))
-        for name, array in arrays.items():
-            np.save(self.folder / f"{name}.npy", array, allow_pickle=False)
-
-    def release(self) -> None:
-        self._arrays = {}
-
-
-class Members(Stage):
+class Members(SavedIndex):
     """The images and sidecars of an index, each known by its number. No handle outlives a read."""
 
     def inner_names(self, members: Rows) -> list[bytes]:

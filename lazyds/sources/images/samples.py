@@ -18,10 +18,11 @@ from lazyds.files.locate import natural_key
 from lazyds.model.runs import Rows, offsets_of
 from lazyds.sources.images.classes import NUMBER, comparable, whole_number
 from lazyds.sources.images.labels import Labels, classes_from
-from lazyds.sources.images.members import Members, Stage
+from lazyds.sources.images.members import Members
 from lazyds.sources.images.report import Report, counted, some
 from lazyds.sources.images.sidecars import texts_of
 from lazyds.sources.images.survey import Decoding, survey
+from lazyds.sources.saved_index import SavedIndex
 
 _SHARD_NAME = re.compile(r"(.*\D)?0{4,}[01]")
 
@@ -42,11 +43,11 @@ class _Classes:
 
 
 def save_samples(
-    stage: Stage,
     index: Members,
     labels: Labels | LocalFile | None,
     class_map: dict[str, int] | None,
     decoding: Decoding,
+    stage: SavedIndex,
 ) -> None:
     """Label the images of `index`, drop those that must go, and record the rest in `stage`."""
     report, label, order = Report(), index.facts["label"], index["order"]

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, fields
+from functools import partial
 from typing import Any, Literal
 
 from lazyds.digests import digest_json
@@ -11,8 +12,7 @@ from lazyds.files.checksums import SHA256, hash_file
 from lazyds.files.local import LocalFile
 from lazyds.files.locate import Checksums, Paths, freeze_paths
 from lazyds.files.workspace import Workspace
-from lazyds.imaging.decode import CHANNELS, MAX_PIXELS
-from lazyds.imaging.fields import encoded_attrs
+from lazyds.imaging.decode import CHANNELS, MAX_PIXELS, ImageDecoder
 from lazyds.model.column import Stretch
 from lazyds.model.released_names import released_fields
 from lazyds.model.source import Identity
@@ -25,10 +25,11 @@ from lazyds.sources.images.index import open_index
 from lazyds.sources.images.inputs import Archives, Folder, locate
 from lazyds.sources.images.labels import Labels
 from lazyds.sources.images.listing import SUFFIXES, Wanted
-from lazyds.sources.images.members import Members, Stage
+from lazyds.sources.images.members import Members
 from lazyds.sources.images.report import Report
 from lazyds.sources.images.samples import save_samples
 from lazyds.sources.images.survey import Decoding
+from lazyds.sources.saved_index import SavedIndex
 
 _BYTES = "image_byte"
 _CHOICES = {
@@ -143,14 +144,8 @@ class Images:
             [labels.label, labels.stamp] if isinstance(labels, LocalFile) else digest_json(labels),
             asdict(decoding) if decoding.surveyed else None,
         ]
-        samples = Stage(
-            workspace.stage(
-                "samples",
-                inputs.name,
-                key,
-                lambda folder: save_samples(Stage(folder), index, labels, class_map, decoding),
-            )
-        )
+        save = partial(save_samples, index, labels, class_map, decoding)
+        samples = SavedIndex.made(workspace, "samples", inputs.name, key, save)
         for stage in (index, samples):
             report.add(Report(**stage.facts["report"]))
         attrs = report.tell(inputs.label)
@@ -158,10 +153,10 @@ class Images:
             attrs["class_to_index"] = dict(samples.facts["class_to_index"])
         return self._table(index, samples, attrs)
 
-    def _table(self, index: Members, samples: Stage, attrs: dict[str, Any]) -> Table:
+    def _table(self, index: Members, samples: SavedIndex, attrs: dict[str, Any]) -> Table:
         ragged = {}
         if self.size is None:
-            marks = encoded_attrs(self.mode, self.exif_orientation)
+            marks = ImageDecoder(self.mode, self.exif_orientation).attrs()
             image = Field((_BYTES,), Encoded(index, samples, self._decoding), marks)
             sizes = Sizes(index, samples)
             ragged[_BYTES] = Ragged(Stretch(samples.column("edges"), 0, len(sizes)), sizes)

@@ -16,8 +16,9 @@ from lazyds.files.ranges import Range
 from lazyds.model.arrays import Memory, Saved
 from lazyds.model.column import TEXT, Array, Column, RunColumn, Stretch
 from lazyds.model.runs import Rows, cut_runs, group_by, merge_runs, offsets_of
-from lazyds.sources.hdf5.attrs import name_text
 from lazyds.sources.hdf5.handles import opened
+from lazyds.sources.hdf5.names import name_text
+from lazyds.sources.hdf5.types import decode_text
 from lazyds.sources.records.keys import IN_ATTR
 
 Held: TypeAlias = Memory | Saved
@@ -181,13 +182,7 @@ class Pieces(RunColumn):
 
     def _cast(self, values: Array, read: _Read, file: LocalFile) -> Array:
         if self.dtype == TEXT:
-            try:
-                return np.array([each.decode() for each in values.tolist()], TEXT)
-            except UnicodeDecodeError as error:
-                raise SourceError(
-                    f"{self.place.label(read.record, file)} is not UTF-8 text ({error}). Store it "
-                    "as that, or leave it out with keys=."
-                ) from None
+            return decode_text(values, self.place.label(read.record, file))
         cast = values.astype(self.dtype, copy=False)
         if values.dtype.kind in "iu" and self.dtype.kind in "fc":
             # Promotion is exact, but for 64-bit integers that outgrow a float's mantissa.

@@ -1,29 +1,27 @@
 """Deciding which keys, records and conformers stay, and saving the index of them."""
 
-import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lazyds.errors import CacheError, SourceError
+from lazyds.errors import SourceError
 from lazyds.files.local import LocalFile
-from lazyds.model.arrays import Memory, Saved
+from lazyds.model.arrays import Memory
 from lazyds.model.runs import Rows, offsets_of
 from lazyds.model.table import RECORD, SAMPLE, Table, ragged_names
-from lazyds.sources.hdf5.attrs import name_text
+from lazyds.sources.hdf5.names import collision, name_text, variable_name
 from lazyds.sources.records.filters import Mask, fitting, holding, narrowed
 from lazyds.sources.records.keys import UNKNOWN
 from lazyds.sources.records.kinds import Axes
 from lazyds.sources.records.layout import Runs, dims_of, lay_out, table_of
-from lazyds.sources.records.options import Kind, Options, collision, variable_name
+from lazyds.sources.records.options import Kind, Options
 from lazyds.sources.records.survey import Survey, survey_files
 from lazyds.sources.records.variables import Variable, variables_of
+from lazyds.sources.saved_index import SavedIndex
 
 # Raise it whenever the same files and options would give another index.
-FORMAT = 1
-_DESCRIPTION = "index.json"
+FORMAT = 2
 _MOST_NAMED = 20
 _REASONS = {
     "missing_key": "lacking a key",
@@ -33,25 +31,11 @@ _REASONS = {
 }
 
 
-def build(files: Sequence[LocalFile], options: Options, folder: Path) -> None:
-    """Index some files into an empty folder."""
+def build(files: Sequence[LocalFile], options: Options, index: SavedIndex) -> None:
+    """Fill an empty index of some files."""
     choice = _Choice(survey_files(files, options), options)
     description, arrays = lay_out(choice.survey, choice.variables, choice.runs)
-    for name, array in arrays.items():
-        np.save(folder / f"{name}.npy", array)
-    (folder / _DESCRIPTION).write_text(json.dumps({**description, "attrs": choice.attrs()}))
-
-
-def load(folder: Path, files: Sequence[LocalFile]) -> Table:
-    """The table of an index that `build` made."""
-    try:
-        description = json.loads((folder / _DESCRIPTION).read_text())
-    except (OSError, ValueError) as error:
-        raise CacheError(
-            f"The index in {folder} cannot be read ({error}). Delete that folder, and open the "
-            "source again."
-        ) from error
-    return table_of(description, lambda name: Saved(folder / f"{name}.npy"), files)
+    index.save({**description, "attrs": choice.attrs()}, **arrays)
 
 
 def label_of(files: Sequence[LocalFile]) -> str:

@@ -1,15 +1,13 @@
 """What is known of one key across all the records."""
 
 from array import array
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import h5py
 import numpy as np
 
-from lazyds.model.column import TEXT
 from lazyds.model.runs import Rows
+from lazyds.sources.hdf5.types import Leaf, leaves, value_dtype
 from lazyds.sources.records.options import Kind
 
 # In place of a byte offset: the values are a dataset that h5py must read, or a group's attr.
@@ -39,14 +37,6 @@ class Form(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     units: str | None
-
-
-class Leaf(NamedTuple):
-    """A field of a compound dtype, or the whole of any other."""
-
-    field: tuple[str, ...]
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
 
 
 @dataclass
@@ -113,17 +103,6 @@ class Entries(NamedTuple):
     skip: Rows
 
 
-def leaves(
-    dtype: np.dtype[Any], field: tuple[str, ...] = (), shape: tuple[int, ...] = ()
-) -> Iterator[Leaf]:
+def plain_leaves(dtype: np.dtype[Any]) -> list[Leaf]:
     """The variables that a dtype gives. Raises `TypeError` if one is neither numbers nor text."""
-    base, shape = dtype.base, (*shape, *dtype.shape)
-    if base.names:
-        for name in base.names:
-            yield from leaves(base[name], (*field, name), shape)
-    elif h5py.check_string_dtype(base):
-        yield Leaf(field, shape, TEXT)
-    elif base.kind in "biufc" and base.type not in (np.longdouble, np.clongdouble):
-        yield Leaf(field, shape, np.dtype(base.newbyteorder("=").str))
-    else:
-        raise TypeError(f"its type, {base}, holds neither plain numbers nor text")
+    return [leaf._replace(dtype=value_dtype(leaf.dtype)) for leaf in leaves(dtype)]

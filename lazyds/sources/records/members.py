@@ -8,7 +8,7 @@ import h5py
 from h5py import h5a, h5d, h5g, h5l, h5o
 
 from lazyds.errors import SourceError
-from lazyds.sources.hdf5.attrs import name_text
+from lazyds.sources.hdf5.names import name_text
 
 
 def link_names(group: h5g.GroupID) -> list[bytes]:

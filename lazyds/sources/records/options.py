@@ -9,7 +9,6 @@ from typing import TypeAlias
 from lazyds.errors import SourceError
 from lazyds.sources.checking import check_choice
 
-Keys: TypeAlias = Sequence[str] | Mapping[str, str] | None
 Kinds: TypeAlias = str | Mapping[str, str] | None
 Elements: TypeAlias = Sequence[Sequence[int]] | None
 
@@ -52,31 +51,6 @@ class Options:
         if self.kinds is not None:
             for kind in self.kinds.values() if isinstance(self.kinds, dict) else [self.kinds]:
                 check_choice("A kind", kind, [each.value for each in Kind])
-
-
-def variable_name(path: str) -> str:
-    """The name that a key gets unless the user gives it one."""
-    return path.strip("/").replace("/", ".")
-
-
-def paths_by_name(keys: Keys) -> dict[str, str] | None:
-    """`keys` as a mapping in the order of its names."""
-    if keys is None:
-        return None
-    pairs = list(keys.items()) if isinstance(keys, Mapping) else [(key, key) for key in keys]
-    paths: dict[str, str] = {}
-    for name, path in sorted((variable_name(name), path.strip("/")) for name, path in pairs):
-        if paths.setdefault(name, path) != path:
-            raise collision(name, paths[name], path)
-    return paths
-
-
-def collision(name: str, first: str, second: str) -> SourceError:
-    """The error for two things that would get one name."""
-    return SourceError(
-        f"Both {first} and {second} would be named {name!r}. Choose other names with a mapping, "
-        "keys={'new name': 'path in the record'}."
-    )
 
 
 def element_rules(elements: Iterable[Iterable[int]] | None) -> list[list[int]]:

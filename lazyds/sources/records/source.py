@@ -2,28 +2,31 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, asdict, dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 from lazyds.errors import warn
 from lazyds.files.local import LocalFile
-from lazyds.files.locate import Checksums, File, Paths, freeze_paths
+from lazyds.files.locate import Checksums, Paths, freeze_paths
 from lazyds.files.workspace import Workspace
+from lazyds.model.attrs import join_attrs
 from lazyds.model.released_names import released_fields
 from lazyds.model.source import Identity
 from lazyds.model.table import Table
 from lazyds.sources.checking import frozen_names, group_path
 from lazyds.sources.describing import describe
 from lazyds.sources.hdf5.attrs import read_attrs
-from lazyds.sources.hdf5.handles import flush_writers, opened
+from lazyds.sources.hdf5.handles import find_files, opened
+from lazyds.sources.hdf5.names import Keys, paths_by_name
 from lazyds.sources.records import index
+from lazyds.sources.records.layout import table_of
 from lazyds.sources.records.options import (
     Elements,
-    Keys,
     Kinds,
     Options,
     element_rules,
-    paths_by_name,
 )
+from lazyds.sources.saved_index import SavedIndex
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,7 +79,8 @@ class Records:
 
     def identify(self, workspace: Workspace) -> Identity:
         """Say what would be read, without reading any data."""
-        files, options = self._find(workspace), released_fields(self._options())
+        files = find_files(workspace, self.path, self.checksum, self.unpacked_checksum)
+        options = released_fields(self._options())
         keys = options.pop("keys")
         if keys and all(name == path for name, path in keys.items()):
             keys = list(keys)
@@ -84,28 +88,23 @@ class Records:
 
     def read(self, workspace: Workspace) -> Table:
         """Give the samples lazily. The first call for some files and options indexes them."""
-        found, options = self._find(workspace), self._options()
-        files = [workspace.fetch(file) for file in found]
+        found = find_files(workspace, self.path, self.checksum, self.unpacked_checksum)
+        files, options = [workspace.fetch(file) for file in found], self._options()
         key = [index.FORMAT, [file.stamp for file in files], asdict(options)]
-        folder = workspace.stage(
-            "index", found[0].stem, key, lambda draft: index.build(files, options, draft)
-        )
-        table = index.load(folder, files)
+        save = partial(index.build, files, options)
+        saved = SavedIndex.made(workspace, "index", found[0].stem, key, save)
+        table = table_of(saved.facts, saved.column, files)
         if report := index.describe_dropped(table.attrs):
             warn(f"{index.label_of(files)}: {report}")
         return replace(table, attrs={**_file_attrs(files, options.group), **table.attrs})
-
-    def _find(self, workspace: Workspace) -> list[File]:
-        files = workspace.find(self.path, self.checksum, self.unpacked_checksum)
-        for file in files:
-            flush_writers(file.location)
-        return files
 
     def _options(self) -> Options:
         kinds = dict(self.kinds) or None if isinstance(self.kinds, Mapping) else self.kinds
         group = group_path(self.group)
         rules = element_rules(self.elements)
-        return Options(paths_by_name(self.keys), group, kinds, self.on_missing, self.on_nan, rules)
+        paths = paths_by_name(self.keys)
+        keys = paths and {name: path.strip("/") for name, path in paths.items()}
+        return Options(keys, group, kinds, self.on_missing, self.on_nan, rules)
 
     def __hash__(self) -> int:
         return hash((self.path, self.group))
@@ -120,13 +119,4 @@ def _file_attrs(files: list[LocalFile], group: str) -> dict[str, Any]:
     for file in files:
         with opened(file) as handle:
             found.append({**read_attrs(handle["/"]), **read_attrs(handle[group or "/"])})
-    return {
-        name: value
-        for name, value in found[0].items()
-        if all(name in other and _same(value, other[name]) for other in found[1:])
-    }
-
-
-def _same(first: Any, second: Any) -> bool:
-    plain = [each.tolist() if hasattr(each, "tolist") else each for each in (first, second)]
-    return repr(plain[0]) == repr(plain[1])
+    return join_attrs(found)[0]

@@ -17,8 +17,10 @@ from h5py import h5a, h5d, h5g, h5s, h5t
 from lazyds.errors import SourceError
 from lazyds.files.local import LocalFile
 from lazyds.progress import progress
-from lazyds.sources.hdf5.attrs import name_text, read_attrs
+from lazyds.sources.hdf5.attrs import read_attrs
 from lazyds.sources.hdf5.handles import opened, unreadable
+from lazyds.sources.hdf5.names import name_text
+from lazyds.sources.hdf5.types import is_verbatim
 from lazyds.sources.records.keys import (
     ATOMIC_NUMBERS,
     IN_ATTR,
@@ -27,7 +29,7 @@ from lazyds.sources.records.keys import (
     UNKNOWN,
     Form,
     Key,
-    leaves,
+    plain_leaves,
 )
 from lazyds.sources.records.members import Members, attr_names, link_names, small_metadata_cache
 from lazyds.sources.records.options import Options
@@ -215,8 +217,8 @@ class _Walk:
         encoded = stored.encode()
         if encoded not in self.types:
             dtype = stored.dtype
-            list(leaves(dtype))
-            is_plain = dtype.kind in "biufc" and stored.equal(h5t.py_create(dtype, logical=True))
+            plain_leaves(dtype)
+            is_plain = dtype.kind in "biufc" and is_verbatim(stored)
             self.types[encoded] = dtype, is_plain
         return self.types[encoded]
 

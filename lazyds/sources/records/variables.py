@@ -10,7 +10,8 @@ import numpy as np
 from lazyds.errors import SourceError
 from lazyds.model.column import TEXT
 from lazyds.model.runs import Rows
-from lazyds.sources.records.keys import Form, Key, Leaf, leaves
+from lazyds.sources.hdf5.types import Leaf
+from lazyds.sources.records.keys import Form, Key, plain_leaves
 from lazyds.sources.records.kinds import Axes, agree, differing, varies
 from lazyds.sources.records.options import Kind
 
@@ -140,9 +141,9 @@ def _promoted(name: str, forms: list[tuple[str, Form]]) -> list[Leaf]:
     # `[]` is float64 whatever the others hold, so an empty array has no say.
     forms = [(where, form) for where, form in forms if 0 not in form.shape] or forms
     where, first = forms[0]
-    promoted = list(leaves(first.dtype))
+    promoted = plain_leaves(first.dtype)
     for elsewhere, form in forms:
-        found = list(leaves(form.dtype))
+        found = plain_leaves(form.dtype)
         if _outline(found) != _outline(promoted):
             raise SourceError(
                 f"{name!r} has type {first.dtype} in {where}, but {form.dtype} in {elsewhere}, and "

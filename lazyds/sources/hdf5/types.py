@@ -1,0 +1,87 @@
+"""From HDF5's types to the dtypes and values of variables."""
+
+import functools
+import io
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from lazyds.errors import SourceError
+from lazyds.model.column import TEXT, Array
+
+
+class Leaf(NamedTuple):
+    """A field of a compound dtype, or the whole of any other."""
+
+    field: tuple[str, ...]
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+def leaves(
+    dtype: np.dtype[Any], field: tuple[str, ...] = (), shape: tuple[int, ...] = ()
+) -> Iterator[Leaf]:
+    """The variables that a dtype gives, as they are stored."""
+    if dtype.subdtype:
+        yield from leaves(dtype.subdtype[0], field, (*shape, *dtype.subdtype[1]))
+    elif dtype.names:
+        for name in dtype.names:
+            yield from leaves(dtype[name], (*field, name), shape)
+    else:
+        yield Leaf(field, shape, dtype)
+
+
+def value_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
+    """What a leaf's values become. Raises `TypeError` unless they are plain numbers or text."""
+    if h5py.check_string_dtype(stored):
+        return TEXT
+    if h5py.check_ref_dtype(stored):
+        raise TypeError("it holds HDF5 references, which mean nothing outside the file")
+    if stored.type in (np.longdouble, np.clongdouble):
+        raise TypeError("it holds extended-precision numbers, which Zarr cannot store")
+    if stored.kind not in "biufcmM":
+        raise TypeError(f"its type, {stored}, holds neither plain numbers nor text")
+    # By its string, so that the dtype loses h5py's metadata.
+    return np.dtype(stored.newbyteorder("=").str)
+
+
+def is_verbatim(stored: h5py.h5t.TypeID) -> bool:
+    """Whether the stored bytes are just what h5py would put in an array."""
+    return not stored.dtype.hasobject and stored == h5py.h5t.py_create(stored.dtype, logical=True)
+
+
+def decode_text(values: Array, label: str) -> Array:
+    """Stored strings as text."""
+    try:
+        texts = [each.decode() for each in values.ravel().tolist()]
+    except UnicodeDecodeError as error:
+        raise SourceError(
+            f"{label} is not UTF-8 text: {error.object[:40]!r}. Store it as UTF-8, or as uint8 if "
+            "it is not text, or leave it out with keys=."
+        ) from None
+    return np.array(texts, TEXT).reshape(values.shape)
+
+
+def true_rows(rows: Array, base: np.dtype[np.generic]) -> Array:
+    """The rows that h5py read from a variable-length type of `base`, with their true values.
+
+    h5py labels those in the other byte order as native.
+    """
+    if base.isnative or not _h5py_mislabels():
+        return rows
+    mended = np.empty(rows.shape, object)
+    for index, row in np.ndenumerate(rows):
+        mended[index] = row.byteswap()
+    return mended
+
+
+@functools.cache
+def _h5py_mislabels() -> bool:
+    # Asked of h5py itself, so that its mending of this does not make ours wrong.
+    foreign = np.dtype(np.int16).newbyteorder()
+    with h5py.File(io.BytesIO(), "w") as file:
+        dataset = file.create_dataset("probe", (1,), h5py.vlen_dtype(foreign))
+        dataset[0] = np.array([1, 2], foreign)
+        return bool(dataset[0][0] != 1)
