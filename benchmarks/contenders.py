@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader
 import lazyds
 from benchmarks.harness import cores
 from benchmarks.workloads import BATCH, CROP, Array, Batch, Kind, Workload
+from lazyds.convert.dataset import to_dataset
 from lazyds.model.arrays import Saved
-from lazyds.model.dataset import to_dataset
 from lazyds.model.table import Field, Ragged, Table, make_origin
 from lazyds.torch import Flip, MapDataset, RandomResizedCrop, StreamDataset, collate
 

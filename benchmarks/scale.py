@@ -18,7 +18,7 @@ from benchmarks.harness import FLAT, Run, Target, number
 from benchmarks.synthetic import Generated, consume, require_each_once, rows_in
 from benchmarks.workloads import BATCH, WrongDataError
 from lazyds.torch import StreamDataset
-from lazyds.torch.order import Epoch, Sampling
+from lazyds.torch.stream.order import Epoch, Sampling
 
 OPEN_FILES = 256
 # A global shuffle of more than fits in memory can take very long, and is cut short.

@@ -10,8 +10,8 @@ import numpy as np
 import xarray as xr
 
 from benchmarks.workloads import HDF5_CHUNK_ROWS, Array, Batch, WrongDataError
-from lazyds.files.workspace import Workspace
-from lazyds.model.source import Identity
+from lazyds.fetch.workspace import Workspace
+from lazyds.source_protocol import Identity
 
 ROW_BYTES = 3 * 128 * 128
 BLOCK_BYTES = 16 << 20

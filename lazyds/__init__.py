@@ -1,5 +1,18 @@
 """HDF5 files and image tars as lazy xarray datasets, Zarr caches and fast PyTorch loaders."""
 
+from lazyds.api.channel_stats import channel_stats
+from lazyds.api.concat import concat
+from lazyds.api.frechet_distance import frechet_distance
+from lazyds.api.map_batches import map_batches
+from lazyds.api.materialize import materialize
+from lazyds.api.moments import moments
+from lazyds.api.open import open
+from lazyds.api.sample import sample
+from lazyds.api.select import select
+from lazyds.api.show import show
+from lazyds.api.split import split
+from lazyds.api.to_hdf5 import to_hdf5
+from lazyds.api.verify import verify
 from lazyds.errors import (
     CacheError,
     ChecksumError,
@@ -9,23 +22,13 @@ from lazyds.errors import (
     MissingFileError,
     SourceError,
 )
-from lazyds.export import to_hdf5
-from lazyds.files.workspace import Workspace
-from lazyds.mapping import map_batches
-from lazyds.materializing import materialize
-from lazyds.model.batches import sample
-from lazyds.model.joining import concat
-from lazyds.model.selection import select
-from lazyds.model.source import Identity, Source
-from lazyds.model.splitting import split
-from lazyds.opening import open
-from lazyds.showing import show
+from lazyds.fetch.workspace import Workspace
+from lazyds.source_protocol import Identity, Source
 from lazyds.sources.cifar import CIFAR
-from lazyds.sources.hdf5 import HDF5
-from lazyds.sources.images import Images
-from lazyds.sources.records import Records
-from lazyds.statistics import Moments, channel_stats, frechet_distance, moments
-from lazyds.verifying import verify
+from lazyds.sources.hdf5.arrays.source import HDF5
+from lazyds.sources.hdf5.records.source import Records
+from lazyds.sources.images.source import Images
+from lazyds.statistics.results import Moments
 
 __all__ = [
     "CIFAR",

@@ -6,12 +6,11 @@ from typing import Any
 import xarray as xr
 from xarray.backends import BackendEntrypoint
 
-from lazyds import opening
-from lazyds.files.urls import PathLike, StorageOptions
-from lazyds.model.blocks import block_lengths
-from lazyds.model.dataset import from_dataset
-from lazyds.model.indexing import to_undasked
-from lazyds.model.source import Source
+from lazyds.api.open import open as open_lazily
+from lazyds.convert.blocks import block_lengths
+from lazyds.convert.dataset import from_dataset, to_undasked
+from lazyds.source_protocol import Source
+from lazyds.storage.urls import PathLike, StorageOptions
 
 
 class LazydsBackend(BackendEntrypoint):
@@ -28,7 +27,7 @@ class LazydsBackend(BackendEntrypoint):
         cache_dir: PathLike | None = None,
         storage_options: StorageOptions = None,
     ) -> xr.Dataset:
-        whole = opening.open(filename_or_obj, cache_dir=cache_dir, storage_options=storage_options)
+        whole = open_lazily(filename_or_obj, cache_dir=cache_dir, storage_options=storage_options)
         table = from_dataset(whole)
         lengths = block_lengths(table)
         ds = to_undasked(table).drop_vars(drop_variables or (), errors="ignore")

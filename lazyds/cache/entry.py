@@ -8,12 +8,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from lazyds.cache.metadata import FORMAT, METADATA
-from lazyds.cache.stored import NewerFormatError, Stored
+from lazyds.cache.format.metadata import FORMAT, METADATA
+from lazyds.cache.read.finished_build import Stored
 from lazyds.digests import digest_json
-from lazyds.errors import CacheError
-from lazyds.files.store import Store, write
-from lazyds.files.urls import slug
+from lazyds.storage.store import Store, write
+from lazyds.storage.urls import slug
 
 POINTER = "current.json"
 FOLDER_NAME = re.compile(r"(?P<name>.+)-(?P<key>[0-9a-f]{32})")
@@ -98,67 +97,3 @@ def entry_for(root: Store, recipe: Recipe) -> Entry:
         return own
     renamed = (Entry(root.child(n)) for n in root.names() if n.endswith(f"-{recipe.key}"))
     return next((entry for entry in renamed if entry.pointer()), own)
-
-
-def look_up(root: Store, recipe: Recipe) -> tuple[Stored | None, str]:
-    """The cache for a recipe if it is there and whole, and in words why or why not."""
-    entry = entry_for(root, recipe)
-    try:
-        found = entry.current()
-    except NewerFormatError:
-        raise
-    except CacheError:
-        return None, "its metadata is damaged"
-    if found is None:
-        return None, _difference(root, recipe)
-    if found.record["key"] != recipe.key:
-        return None, "its folder holds another dataset's build"
-    # A web server need not list its folders. Reads there still raise on a missing shard.
-    if not root.location.startswith("http") and (missing := found.missing_shards()):
-        return None, f"its shard {missing[0]} is missing"
-    return found, "source, keys and options are unchanged"
-
-
-def _difference(root: Store, recipe: Recipe) -> str:
-    """How a recipe differs from the nearest cache of the same name."""
-    candidates: list[list[str]] = []
-    for folder in root.names():
-        match = FOLDER_NAME.fullmatch(folder)
-        if match and match["name"] == slug(recipe.name):
-            try:
-                other = Entry(root.child(folder)).current()
-            except (CacheError, PermissionError):
-                continue
-            if other and _comparable(other.record["parts"], recipe.parts):
-                candidates.append(_changes(other.record["parts"], recipe.parts))
-    nearest = sorted(candidates, key=len)
-    return next(("; ".join(each) for each in nearest if each), "no cache of it exists yet")
-
-
-def _comparable(old: dict[str, Any], new: dict[str, Any]) -> bool:
-    """Whether one could be an earlier form of the other. A source's derivations share a name."""
-    if "computation" in new:
-        return bool(old["content"] == new["content"] or old["keys"] == new["keys"])
-    return bool(old["options"].get("source") == new["options"].get("source"))
-
-
-def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    new = json.loads(json.dumps(new))
-    changes = []
-    if old["content"] != new["content"]:
-        changes.append("source changed")
-    if old.get("revision") != new.get("revision"):
-        changes.append("its reader was revised")
-    if old["keys"] != new["keys"]:
-        changes.append(f"keys differ ({_brief(old['keys'] or 'all', new['keys'] or 'all')})")
-    for name in sorted(old["options"].keys() | new["options"].keys()):
-        if (was := old["options"].get(name)) != (now := new["options"].get(name)):
-            changes.append(f"option {name} differs ({_brief(was, now)})")
-    if not changes and old.get("computation") != new.get("computation"):
-        changes.append("rows, attrs or computation differ")
-    return changes
-
-
-def _brief(was: object, now: object) -> str:
-    texts = [text if len(text) <= 60 else text[:57] + "..." for text in map(str, (was, now))]
-    return "was {}, now {}".format(*texts)

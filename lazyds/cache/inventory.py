@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lazyds.cache.entry import FOLDER_NAME, POINTER, Entry
-from lazyds.cache.metadata import METADATA
-from lazyds.cache.stored import NewerFormatError, Stored
+from lazyds.cache.format.metadata import METADATA
+from lazyds.cache.read.finished_build import NewerFormatError, Stored
 from lazyds.errors import CacheError
-from lazyds.files.lease import is_lease, lease, live_leases
-from lazyds.files.stages import MARKER, STAGES
-from lazyds.files.store import TEMPORARY_SUFFIX, LocalStore, Store
+from lazyds.storage.lease import is_lease, lease, live_leases
+from lazyds.storage.stages import MARKER, STAGES
+from lazyds.storage.store import TEMPORARY_SUFFIX, LocalStore, Store
 
 State = Literal["current", "superseded", "unfinished", "building", "damaged", "newer format"]
 _BUILD_FILE = re.compile(rf"(.+/)?zarr\.json|.+/c(\.\d+)*|.+{re.escape(TEMPORARY_SUFFIX)}")

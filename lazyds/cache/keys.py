@@ -8,15 +8,15 @@ from typing import Any
 
 from dask.utils import key_split
 
-from lazyds.cache.attrs import plain, tagged
 from lazyds.cache.entry import Recipe
+from lazyds.cache.format.attrs import plain, tagged
+from lazyds.convert.columns import Computed
 from lazyds.digests import digest_json
-from lazyds.files.workspace import FileDigest, Workspace
-from lazyds.model.computed import Computed
-from lazyds.model.fingerprint import Fingerprinter, UnidentifiedError
+from lazyds.fetch.workspace import FileDigest, Workspace
+from lazyds.fingerprint.hashing import Fingerprinter, UnidentifiedError
 from lazyds.model.provenance import Root
-from lazyds.model.source import Source
 from lazyds.model.table import Table
+from lazyds.source_protocol import Source
 
 
 @dataclass(frozen=True)

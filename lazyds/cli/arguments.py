@@ -10,10 +10,11 @@ from typing import Any, TypeAlias
 import xarray as xr
 from dask.utils import parse_bytes
 
-from lazyds import opening
-from lazyds.cache.stored import Stored
-from lazyds.files.workspace import Workspace
-from lazyds.model.source import Source
+from lazyds.api.open import find_stored, open_stored
+from lazyds.api.open import open as open_lazily
+from lazyds.cache.read.finished_build import Stored
+from lazyds.fetch.workspace import Workspace
+from lazyds.source_protocol import Source
 from lazyds.sources.detect import KINDS, detect
 
 Commands: TypeAlias = Any
@@ -91,7 +92,7 @@ def source_of(args: argparse.Namespace) -> Source | Stored:
     flags = {name: getattr(args, name) for name in _SOURCE_FLAGS}
     options = {name: value for name, value in flags.items() if value is not None}
     options.update(args.option)
-    if isinstance(path, str) and (stored := opening.find_stored(path, args.storage_options)):
+    if isinstance(path, str) and (stored := find_stored(path, args.storage_options)):
         if options:
             raise UsageError(
                 f"{path} is a cache, so the source options {list(options)} do not apply."
@@ -116,8 +117,8 @@ def source_of(args: argparse.Namespace) -> Source | Stored:
 
 def dataset_of(args: argparse.Namespace, found: Source | Stored) -> xr.Dataset:
     if isinstance(found, Stored):
-        return opening.open_stored(found, workspace_of(args))
-    return opening.open(found, cache_dir=args.cache_dir, storage_options=args.storage_options)
+        return open_stored(found, workspace_of(args))
+    return open_lazily(found, cache_dir=args.cache_dir, storage_options=args.storage_options)
 
 
 def names(text: str) -> list[str]:

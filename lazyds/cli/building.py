@@ -4,13 +4,14 @@ import argparse
 import contextlib
 import json
 
-from lazyds import statistics
-from lazyds.cache.stored import Stored
+from lazyds.api.frechet_distance import frechet_distance
+from lazyds.api.materialize import materialize
+from lazyds.api.moments import moments as moments_of
+from lazyds.api.to_hdf5 import to_hdf5
+from lazyds.cache.read.finished_build import Stored
 from lazyds.cli import arguments
 from lazyds.errors import DatasetError
-from lazyds.export import to_hdf5
-from lazyds.materializing import materialize
-from lazyds.statistics.results import npz_path
+from lazyds.statistics.results import Moments, npz_path
 
 
 def register(commands: arguments.Commands) -> None:
@@ -47,9 +48,9 @@ def moments(args: argparse.Namespace) -> None:
     """Compute Inception's mu and sigma over images, and write the .npz that BigGAN reads."""
     # A wrong name must fail now, and not after the pass over the data.
     output = npz_path(args.output)
-    other = args.against and statistics.Moments.load(args.against)
+    other = args.against and Moments.load(args.against)
     with arguments.dataset_of(args, arguments.source_of(args)) as ds:
-        result = statistics.moments(
+        result = moments_of(
             ds,
             weights=args.weights,
             batch_size=args.batch_size,
@@ -64,7 +65,7 @@ def moments(args: argparse.Namespace) -> None:
         # Too few images have no score.
         report["inception_score"] = tuple(result.inception_score())
     if other:
-        report["frechet_distance"] = statistics.frechet_distance(result, other)
+        report["frechet_distance"] = frechet_distance(result, other)
     lines = (f"{name.replace('_', ' ')}: {value}" for name, value in report.items())
     print(json.dumps(report, indent=2) if args.json else "\n".join(lines))
 

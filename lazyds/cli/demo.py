@@ -13,12 +13,12 @@ import numpy as np
 import xarray as xr
 from PIL import Image
 
+from lazyds.api.materialize import materialize
+from lazyds.api.open import open as open_lazily
 from lazyds.cli import arguments
-from lazyds.materializing import materialize
-from lazyds.model.source import Source
-from lazyds.opening import open as open_lazily
-from lazyds.sources.hdf5 import HDF5
-from lazyds.sources.images import Images
+from lazyds.source_protocol import Source
+from lazyds.sources.hdf5.arrays.source import HDF5
+from lazyds.sources.images.source import Images
 
 _COLOURS = {"red": (200, 60, 60), "green": (60, 200, 60), "blue": (60, 60, 200)}
 _SAMPLES = 300

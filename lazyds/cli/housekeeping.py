@@ -8,13 +8,13 @@ from typing import Any
 
 from dask.utils import parse_bytes, parse_timedelta
 
-from lazyds import verifying
+from lazyds.api.verify import damage_error, find_damage, locate
 from lazyds.cache import inventory
 from lazyds.cli import arguments
-from lazyds.files.remote import open_store
-from lazyds.files.store import Store
-from lazyds.files.workspace import cache_location
+from lazyds.fetch.workspace import cache_location
 from lazyds.progress import format_bytes, printable
+from lazyds.storage.remote import open_store
+from lazyds.storage.store import Store
 
 
 def register(commands: arguments.Commands) -> None:
@@ -37,13 +37,13 @@ def ls(args: argparse.Namespace) -> None:
 
 def verify(args: argparse.Namespace) -> int:
     """Reread a cache against its checksums, and name each bad shard."""
-    stored = verifying.locate(args.cache, args.storage_options)
-    problems = verifying.find_damage(stored)
+    stored = locate(args.cache, args.storage_options)
+    problems = find_damage(stored)
     if args.json:
         report = {"location": stored.store.location, "ok": not problems, "problems": problems}
         print(json.dumps(report, indent=2))
     elif problems:
-        raise verifying.damage_error(stored, problems)
+        raise damage_error(stored, problems)
     else:
         print(f"{stored.store.location} is sound ({format_bytes(stored.nbytes)})")
     return 1 if problems else 0

@@ -7,18 +7,18 @@ from typing import Any
 
 import xarray as xr
 
-from lazyds.cache.attrs import plain
-from lazyds.cache.entry import look_up
-from lazyds.cache.stored import Stored
+from lazyds.api.materialize import Request
+from lazyds.cache.format.attrs import plain
+from lazyds.cache.lookup import look_up
+from lazyds.cache.read.finished_build import Stored
 from lazyds.cli import arguments
-from lazyds.files.remote import open_store
-from lazyds.files.workspace import cache_location
-from lazyds.imaging.checks import check_images
-from lazyds.materializing import Request
-from lazyds.model.dataset import from_dataset
-from lazyds.model.source import Source
+from lazyds.convert.dataset import from_dataset
+from lazyds.fetch.workspace import cache_location
+from lazyds.imaging.fields import check_images
 from lazyds.model.table import CACHE_ATTRS, SAMPLE
 from lazyds.progress import format_bytes, printable
+from lazyds.source_protocol import Source
+from lazyds.storage.remote import open_store
 
 
 def register(commands: arguments.Commands) -> None:

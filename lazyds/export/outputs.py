@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from lazyds.errors import DatasetError
-from lazyds.imaging.checks import find_label
-from lazyds.imaging.fields import find_image, layout_of
+from lazyds.imaging.fields import find_image, find_label, layout_of
 from lazyds.model.column import Array, Column
 from lazyds.model.table import Table
 

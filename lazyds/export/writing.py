@@ -12,11 +12,11 @@ from typing import Any
 import h5py
 import numpy as np
 
+from lazyds.convert.blocks import read_edges
 from lazyds.errors import DatasetError, LazydsError
 from lazyds.export.outputs import Output
-from lazyds.files.store import replacing
-from lazyds.model.blocks import read_edges
 from lazyds.model.column import SLAB_BYTES, TEXT, Array
+from lazyds.storage.store import replacing
 from lazyds.threads import read_ahead, usable_cores
 
 # A chunk is held whole while it is written.

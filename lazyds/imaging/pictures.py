@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from lazyds.convert.blocks import read_edges
 from lazyds.errors import DatasetError
 from lazyds.imaging.decode import CHANNELS, ImageDecoder
 from lazyds.imaging.fields import find_image, layout_of, name_of
 from lazyds.model.batches import read_batch
-from lazyds.model.blocks import read_edges
 from lazyds.model.runs import Rows
 from lazyds.model.table import Table
 from lazyds.threads import read_ahead, usable_cores

@@ -3,16 +3,13 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-import xarray as xr
 
 from lazyds.errors import DatasetError
 from lazyds.model.column import Array
-from lazyds.model.dataset import from_dataset
 from lazyds.model.runs import Rows, offsets_of
-from lazyds.model.selection import as_rows
 from lazyds.model.table import Table
 
 
@@ -66,16 +63,6 @@ def read_batch(table: Table, rows: Rows) -> Batch:
     return batch
 
 
-def item_table(ds: xr.Dataset, keys: Sequence[str] | None) -> Table:
-    """The variables of a dataset that its items are to have: `keys`, or all that they can."""
-    table = from_dataset(ds)
-    len(table)
-    names = table.item_names() if keys is None else [keys] if isinstance(keys, str) else keys
-    if not names:
-        raise DatasetError(f"Items need at least one variable. Choose from {table.item_names()}.")
-    return table.only(names)
-
-
 def companion_names(name: str) -> tuple[str, str]:
     """What a batch calls a ragged variable's counts, and the sample that each of its rows is in."""
     return f"{name}_count", f"{name}_index"
@@ -89,10 +76,3 @@ def check_companions(table: Table) -> None:
                 f"Batches need the name {clash!r} to describe the ragged variable {name!r}. "
                 f"Rename the variable {clash!r}, or leave it out of keys."
             )
-
-
-def sample(ds: xr.Dataset, row: int, *, keys: Sequence[str] | None = None) -> dict[str, Any]:
-    """One sample as a dict of NumPy values, with just its own part of each ragged variable."""
-    table = item_table(ds, keys)
-    batch = read_batch(table, as_rows([row], len(table)))
-    return {name: each if name in batch.counts else each[0] for name, each in batch.values.items()}

@@ -5,17 +5,17 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import xarray as xr
 
+from lazyds.api.materialize import materialize
+from lazyds.api.open import open as open_source
 from lazyds.errors import DatasetError, MissingFileError, SourceError
-from lazyds.files.urls import PathLike, normalize
-from lazyds.materializing import materialize
-from lazyds.opening import open as open_source
 from lazyds.sources.cifar import CIFAR
-from lazyds.sources.hdf5 import HDF5
-from lazyds.sources.images import Images
+from lazyds.sources.hdf5.arrays.source import HDF5
+from lazyds.sources.images.source import Images
+from lazyds.storage.urls import PathLike, normalize
 
 if TYPE_CHECKING:
     from lazyds.torch import MapDataset
-    from lazyds.torch.augment import Augmentation
+    from lazyds.torch.augment.steps import Augmentation
 
 __all__ = ["PRESETS", "Preset", "dataset", "open", "source"]
 
@@ -122,7 +122,7 @@ def dataset(
         cache: Read from a cache, built on the first call.
     """
     from lazyds.torch import MapDataset
-    from lazyds.torch.augment import Flip, Normalize, PadCrop, RandomSquareCrop
+    from lazyds.torch.augment.steps import Flip, Normalize, PadCrop, RandomSquareCrop
 
     # A random crop needs the whole image. Without one, pixels are resized exactly as by Pillow.
     ds = open(name, data_root, encoded=augment, cache=cache, cache_dir=cache_dir)

@@ -9,19 +9,18 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from lazyds.errors import SourceError
-from lazyds.files.local import LocalFile
-from lazyds.files.locate import Checksums, File
-from lazyds.files.urls import PathLike, normalize, redact
-from lazyds.files.workspace import Workspace
+from lazyds.fetch.locate import Checksums, File
+from lazyds.fetch.workspace import Workspace
 from lazyds.model.column import Array, Column, Selected
 from lazyds.model.runs import Rows
-from lazyds.model.source import Identity
 from lazyds.model.table import SAMPLE, Field, Table
-from lazyds.sources.checking import check_choice, check_whole
-from lazyds.sources.describing import describe
-from lazyds.sources.images import tar
+from lazyds.source_protocol import Identity
+from lazyds.sources.archives import tar
+from lazyds.sources.options import check_choice, check_whole, describe
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.sources.unpickling import PickledArray, unpickle
+from lazyds.storage.local import LocalFile
+from lazyds.storage.urls import PathLike, normalize, redact
 
 # Raise this when what the stage holds changes, so that old ones are not read.
 _VERSION = 1

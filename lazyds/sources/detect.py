@@ -10,15 +10,15 @@ from typing import Any
 import h5py
 
 from lazyds.errors import SourceError
-from lazyds.files.local import LocalFile
-from lazyds.files.locate import Checksums, File, Paths
-from lazyds.files.workspace import Workspace
+from lazyds.fetch.locate import Checksums, File, Paths
+from lazyds.fetch.workspace import Workspace
+from lazyds.sources.archives.listing import SUFFIXES
 from lazyds.sources.cifar import CIFAR
-from lazyds.sources.hdf5 import HDF5
+from lazyds.sources.hdf5.arrays.source import HDF5
 from lazyds.sources.hdf5.handles import opened
-from lazyds.sources.images import Images
-from lazyds.sources.images.listing import SUFFIXES
-from lazyds.sources.records import Records
+from lazyds.sources.hdf5.records.source import Records
+from lazyds.sources.images.source import Images
+from lazyds.storage.local import LocalFile
 
 KINDS: dict[str, type[Any]] = {"hdf5": HDF5, "records": Records, "images": Images, "cifar": CIFAR}
 SOURCE_SUFFIX = re.compile(r"(?i)\.(h5|hdf5?|he5|nc4?|tar|tgz|gz|bz2|xz)($|\?)|\*")

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from lazyds.files.workspace import Workspace
+from lazyds.fetch.workspace import Workspace
 from lazyds.model.arrays import Saved, reading_index
 from lazyds.model.column import Array
 

@@ -1,7 +1,1 @@
-"""Statistics of image datasets. Only running a network imports torch."""
-
-from lazyds.statistics.channels import ChannelStats, channel_stats
-from lazyds.statistics.computing import moments
-from lazyds.statistics.results import Moments, frechet_distance
-
-__all__ = ["ChannelStats", "Moments", "channel_stats", "frechet_distance", "moments"]
+"""The arithmetic and the networks behind `moments`. Only `networks` imports torch."""

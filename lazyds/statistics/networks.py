@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from torch import nn
 
 from lazyds.errors import DatasetError, SourceError
-from lazyds.files.local import LocalFile
-from lazyds.files.urls import PathLike, normalize
 from lazyds.imaging.pictures import Picture, as_rgb
-from lazyds.torch.augment import Normalize
+from lazyds.storage.local import LocalFile
+from lazyds.storage.urls import PathLike, normalize
+from lazyds.torch.augment.steps import Normalize
 
 Network: TypeAlias = Callable[[torch.Tensor], Any]
 

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from lazyds.digests import digest_json
-from lazyds.errors import DatasetError, SourceError, warn
-from lazyds.files.local import LocalFile
-from lazyds.files.store import LocalStore, write
-from lazyds.files.urls import PathLike, is_url, normalize
+from lazyds.errors import DatasetError, SourceError
 from lazyds.statistics.sums import PARTS, Floats, Scatter, scores
+from lazyds.storage.local import LocalFile
+from lazyds.storage.store import LocalStore, write
+from lazyds.storage.urls import PathLike, is_url, normalize
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -74,7 +74,7 @@ class Moments:
                 "Moments that do not say how many images they cover cannot be merged. Compute "
                 "them with lazyds.moments."
             )
-        if _differ(self, other):
+        if from_different_networks(self, other):
             raise DatasetError("Moments from different networks cannot be merged. Use one for all.")
         first = Scatter(self.count, self.mu, self.sigma * (self.count - 1))
         both = first + Scatter(other.count, other.mu, other.sigma * (other.count - 1))
@@ -135,31 +135,7 @@ def npz_path(path: PathLike) -> str:
     return location
 
 
-def frechet_distance(a: Moments | PathLike, b: Moments | PathLike) -> float:
-    """The Fréchet distance between two results, or their files. With Inception, this is the FID."""
-    a, b = (each if isinstance(each, Moments) else Moments.load(each) for each in (a, b))
-    if _differ(a, b):
-        warn(
-            "These moments come from different networks, weights or input scalings, so their "
-            "distance may mean nothing. Compute both with the same ones."
-        )
-    # The trace of the root of `sigma_a @ sigma_b` is the sum of these singular values. Unlike a
-    # matrix root, they stay real and exact with fewer images than features.
-    overlap = np.linalg.svd(_factor(a.sigma).T @ _factor(b.sigma), compute_uv=False).sum()
-    spread = a.sigma.trace() + b.sigma.trace() - 2 * overlap
-    return float(np.square(a.mu - b.mu).sum() + max(spread, 0.0))
-
-
-def _factor(sigma: Floats) -> Floats:
-    """A matrix that gives `sigma` when multiplied by its transpose."""
-    values, vectors = np.linalg.eigh(sigma)
-    # Where an eigenvalue is only rounding error, its root would be large enough to matter.
-    kept = values > values[-1] * len(values) * np.finfo(np.float64).eps
-    factor: Floats = vectors[:, kept] * np.sqrt(values[kept])
-    return factor
-
-
-def _differ(a: Moments, b: Moments) -> bool:
+def from_different_networks(a: Moments, b: Moments) -> bool:
     """Whether two results are known to come from different networks. Other sizes are an error."""
     if a.mu.shape != b.mu.shape:
         raise DatasetError(

@@ -9,7 +9,7 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-from lazyds.torch.augment import (
+from lazyds.torch.augment.steps import (
     CenterCrop,
     Flip,
     Normalize,
@@ -18,9 +18,9 @@ from lazyds.torch.augment import (
     RandomSquareCrop,
 )
 from lazyds.torch.collation import collate
-from lazyds.torch.mapstyle import MapDataset
-from lazyds.torch.sampling import balanced_weights
-from lazyds.torch.stream import StreamDataset
+from lazyds.torch.map_dataset import MapDataset
+from lazyds.torch.stream.dataset import StreamDataset
+from lazyds.torch.stream.order import balanced_weights
 
 __all__ = [
     "CenterCrop",

@@ -7,14 +7,14 @@ import numpy as np
 import psutil
 import torch
 
+from lazyds.convert.loading import load_table
 from lazyds.errors import DatasetError
 from lazyds.model.arrays import Memory
 from lazyds.model.column import Array
-from lazyds.model.loading import load_table
-from lazyds.model.selection import narrowed
 from lazyds.model.table import Table
 from lazyds.progress import format_bytes, progress
 from lazyds.threads import usable_cores
+from lazyds.views.selection import narrowed
 
 
 def recycle_batches() -> None:

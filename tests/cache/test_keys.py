@@ -1,21 +1,18 @@
-"""Computations that look alike never share a key, and equal ones always do."""
+"""Datasets derived with xarray and dask: right under any blocks, and never stale."""
 
 import functools
+import json
+import sys
 import threading
-import types
 
 import dask
 import dask.array as da
 import numpy as np
-import pandas as pd
 import pytest
 import xarray as xr
 
 import lazyds
-from tests.making import numbered, where
-
-# Has the name of an attribute that a function below uses.
-sqrt = threading.Lock()
+from tests.making import assert_ragged, numbered, output_of, ragged, start_python, where
 
 
 @pytest.fixture
@@ -27,146 +24,226 @@ def mapped(ds, function):
     return xr.Dataset({"y": (ds.x.dims, ds.x.data.map_blocks(function, dtype="f4"))})
 
 
-def disguised(k):
-    return functools.wraps(np.sum)(lambda block: block * k)
+def test_blocks_that_cross_shards_lose_nothing():
+    values = np.arange(10000).reshape(100, 100)
+    for _ in range(20):
+        ds = xr.Dataset({"v": (("sample", "k"), da.from_array(values, chunks=(23, 25)))})
+        with dask.config.set(scheduler="threads", num_workers=4):
+            cached = lazyds.materialize(ds, shard_bytes=40_000, force=True)
+        np.testing.assert_array_equal(cached.v.values, values)
 
 
-def from_attrs(k):
-    held = xr.DataArray(0, attrs={"k": k})
-    return lambda block: block * held.attrs["k"]
+def test_every_difference_gives_another_cache(ds, tmp_path):
+    other = lazyds.open(numbered(tmp_path / "b.h5", classes=2), chunks=10)
+    variants = [
+        ds * 2,
+        ds * 3,
+        ds + 2,
+        other * 2,
+        ds[["x"]],
+        ds.rename(x="z"),
+        ds.assign_attrs(note="a"),
+        ds.isel(sample=slice(None, None, -1)),
+        ds.isel(sample=[1, 2]),
+        ds.isel(sample=[2, 1]),
+        lazyds.select(ds, [3, 4]),
+        lazyds.select(ds, [4, 3]),
+        ds.assign(label=other.label),
+        ds.assign(extra=("sample", np.zeros(100))),
+        ds.assign(extra=("sample", np.ones(100))),
+        xr.map_blocks(lambda b: b * 2, ds),
+        xr.map_blocks(lambda b: b * 3, ds),
+        mapped(ds, functools.partial(np.multiply, 2)),
+        mapped(ds, functools.partial(np.multiply, 3)),
+        ds - ds.mean("sample"),
+        ds.where(ds.label.compute() == 1, drop=True),
+    ]
+    caches = [lazyds.materialize(each) for each in variants]
+    assert len({where(each).parent for each in caches}) == len(variants)
+    for variant, cached in zip(variants, caches, strict=True):
+        xr.testing.assert_equal(cached, variant.transpose("sample", ...).compute())
+        assert where(lazyds.materialize(variant)) == where(cached)
 
 
-def from_module(k):
-    package = types.ModuleType("settings")
-    package.inner = types.ModuleType("settings.inner")
-    package.inner.K = k
-    return lambda block: block * package.inner.K
+def test_variables_that_dask_gave_one_name_keep_their_own_values(ds):
+    two, three = xr.map_blocks(lambda b: b * 2, ds).id, xr.map_blocks(lambda b: b * 3, ds).id
+    cached = lazyds.materialize(xr.Dataset({"two": two, "three": three}))
+    assert (cached.two.values[5], cached.three.values[5]) == (10, 15)
 
 
-def from_class_attribute(k):
+ORDINARY = """
+    import json, sys, dask, dask.array as da, numpy as np, xarray as xr, lazyds
+    ds = lazyds.open(sys.argv[1], chunks=10)
     class Scale:
-        apply = functools.partial(np.multiply, k)
-
+        def __init__(self, factor):
+            self.factor, self.tags = factor, {"a", "b", "c"}
         def __call__(self, block):
-            return Scale.apply(block)
+            return block * self.factor
+    def double(block):
+        return block * 2
+    wrap = lambda array: xr.Dataset({"y": (ds.x.dims, array)})
+    variants = [
+        (ds - ds.mean("sample")) / 2,
+        ds.isel(sample=[5, 77, 3]).astype("f8"),
+        ds.where(ds.label.compute() > 2, drop=True),
+        ds.rolling(sample=3).mean(),
+        xr.dot(ds.x, ds.x, dim=ds.x.dims[1]).to_dataset(name="y"),
+        xr.map_blocks(double, ds),
+        xr.apply_ufunc(double, ds, dask="parallelized", output_dtypes=["f4"])[["x"]],
+        xr.concat([ds, ds * 2], "sample").chunk(sample=64),
+        wrap(ds.x.data.map_blocks(Scale(2), dtype="f4")),
+        wrap(da.from_delayed(dask.delayed(double)(ds.x.data), ds.x.shape, "f4")),
+        lazyds.concat(lazyds.split(ds, [0.5, 0.5], seed=0)),
+        lazyds.map_batches(lambda b, k: {"y": b["x"] * k}, ds, setup=lambda: 2),
+        xr.open_dataset(sys.argv[1], engine="lazyds", chunks={}) + 1,
+    ]
+    print(json.dumps([lazyds.materialize(each).attrs["lazyds"]["key"] for each in variants]))
+"""
 
-    return Scale()
+
+def test_keys_are_the_same_in_a_new_process_and_place(tmp_path):
+    runs = []
+    for seed in "12":
+        (tmp_path / seed).mkdir()
+        path = numbered(tmp_path / seed / "a.h5").path
+        runs.append(start_python(ORDINARY, path, PYTHONHASHSEED=seed, PYTHONWARNINGS="error:This"))
+    first, second = (json.loads(output_of(run)) for run in runs)
+    assert first == second
 
 
-def vectorized(k):
-    return np.vectorize(lambda value: value * k, otypes=["f4"])
+@pytest.fixture
+def modules(tmp_path, monkeypatch):
+    """Writes a transform and its helper, and imports them afresh."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def load(factor, offset):
+        (tmp_path / "my_helper.py").write_text(f"OFFSET = {offset}")
+        (tmp_path / "my_transform.py").write_text(
+            f"def f(block):\n    from my_helper import OFFSET\n    return block * {factor} + OFFSET"
+        )
+        for name in ("my_helper", "my_transform"):
+            sys.modules.pop(name, None)
+        return __import__("my_transform").f
+
+    return load
+
+
+def test_an_edit_to_a_transform_or_its_helper_is_never_a_quiet_hit(ds, modules):
+    assert lazyds.materialize(mapped(ds, modules(2, 0))).y.values[1, 0] == 2
+    assert lazyds.materialize(mapped(ds, modules(3, 0))).y.values[1, 0] == 3
+    with pytest.warns(lazyds.LazydsWarning, match="computed again differs"):
+        assert lazyds.materialize(mapped(ds, modules(3, 10))).y.values[1, 0] == 13
+
+
+def test_shards_of_a_dead_build_are_dropped_if_a_helper_has_changed(ds, modules, tmp_path):
+    modules(1, 0)
+
+    def fragile(block):
+        from my_helper import OFFSET
+
+        if not OFFSET and block.size and block[0, 0] >= 90:
+            raise RuntimeError("stopped")
+        return block + OFFSET
+
+    derived = mapped(ds, fragile)
+    with dask.config.set(scheduler="synchronous"), pytest.raises(RuntimeError):
+        lazyds.materialize(derived, shard_bytes=160)
+    modules(1, 1)
+    assert lazyds.materialize(derived, shard_bytes=160).y.values[:, 0].tolist() == [*range(1, 101)]
+
+
+def test_a_hit_recomputes_only_a_sample_and_a_version_nothing(ds, tmp_path):
+    log = str(tmp_path / "calls")
+    (tmp_path / "calls").mkdir()
+
+    def counted(block):
+        if block.size > 1:
+            open(f"{log}/{int(block[0, 0])}", "w").close()
+        return block
+
+    for version, expected in ((None, ["0", "90"]), ("1", [])):
+        first = lazyds.materialize(mapped(ds, counted), version=version)
+        for path in (tmp_path / "calls").iterdir():
+            path.unlink()
+        assert where(lazyds.materialize(mapped(ds, counted), version=version)) == where(first)
+        assert sorted(path.name for path in (tmp_path / "calls").iterdir()) == expected
+
+
+def test_a_version_stands_in_for_functions_and_nothing_else(ds, modules):
+    train, validation = lazyds.split(ds, [0.5, 0.5], seed=0)
+
+    def place(dataset, version="1"):
+        return where(lazyds.materialize(dataset, version=version))
+
+    def closing_over(part):
+        load = dask.delayed(lambda: part.x.values)()
+        return xr.Dataset({"y": (part.x.dims, da.from_delayed(load, part.x.shape, "f4"))})
+
+    first = place(mapped(train, modules(2, 0)))
+    assert place(mapped(train, modules(3, 0))) == first
+    others = [
+        place(mapped(train, modules(2, 0)), "2"),
+        place(mapped(validation, modules(2, 0))),
+        place(mapped(train, modules(2, 0)) * 2),
+        place(closing_over(train)),
+        place(closing_over(validation)),
+    ]
+    assert len({first, *others}) == 6
+
+
+def test_what_cannot_be_identified_is_recomputed_with_advice(ds):
+    lock = threading.Lock()
+    derived = mapped(ds, lambda block: lock and block)
+    with pytest.warns(lazyds.LazydsWarning, match="a lock object.*version="):
+        assert where(lazyds.materialize(derived)) != where(lazyds.materialize(derived))
+    assert len({where(lazyds.materialize(derived, version=1)) for _ in "ab"}) == 1
+
+
+def test_other_libraries_files_are_never_taken_as_unchanged(tmp_path):
+    for value in (1, 2):
+        xr.Dataset({"v": ("sample", [value])}).to_zarr(tmp_path / "z", mode="w", consolidated=False)
+        foreign = xr.open_zarr(tmp_path / "z", consolidated=False)
+        with pytest.warns(lazyds.LazydsWarning, match="lazyds source"):
+            assert lazyds.materialize(foreign, version=1).v.values.tolist() == [value]
+
+
+def test_a_file_that_a_task_names_counts_by_its_content(tmp_path):
+    for value in (1, 2):
+        np.save(tmp_path / "v.npy", np.array([value]))
+        array = da.from_delayed(dask.delayed(np.load)(tmp_path / "v.npy"), (1,), int)
+        assert lazyds.materialize(xr.Dataset({"v": ("sample", array)})).v.values == [value]
+
+
+def test_an_output_of_unknown_length_is_staged_and_packed(ds):
+    kept = ds.x.data[ds.id.data % 30 < 4]
+    cached = lazyds.materialize(xr.Dataset({"x": (ds.x.dims, kept)}), shard_bytes=100)
+    assert cached.x.values[:, 0].tolist() == [n for n in range(100) if n % 30 < 4]
+    assert sorted(path.name for path in where(cached).iterdir()) == ["x", "zarr.json"]
 
 
 @pytest.mark.parametrize(
-    "make", [disguised, from_attrs, from_module, from_class_attribute, vectorized]
+    ("function", "message"),
+    [(lambda b: b[:-1], "declared with shape"), (lambda b: b.astype("f8"), "declared as float32")],
 )
-def test_a_constant_counts_wherever_it_is_kept(ds, make):
-    two, three = (mapped(ds, make(k)) for k in (2, 3))
-    first = lazyds.materialize(two)
-    assert (first.y.values[5, 0], lazyds.materialize(three).y.values[5, 0]) == (10, 15)
-    assert where(lazyds.materialize(two)) == where(first)
+def test_blocks_that_are_not_as_declared_are_refused(ds, function, message):
+    with pytest.raises(lazyds.DatasetError, match=message):
+        lazyds.materialize(mapped(ds, function))
 
 
-def test_a_ufunc_that_hides_its_function_is_not_taken_by_its_name(ds):
-    for k in (2, 3):
-        ufunc = np.frompyfunc(lambda value, k=k: value * k, 1, 1)
-        values = ds.id.data.map_blocks(ufunc, dtype=object).astype(int)
-        with pytest.warns(lazyds.LazydsWarning, match="a ufunc object"):
-            assert lazyds.materialize(xr.Dataset({"y": ("sample", values)})).y[5] == 5 * k
+def test_ragged_values_are_packed_for_the_rows_that_are_kept(tmp_path):
+    ds = lazyds.open(ragged(tmp_path / "r.h5"))
+    cached = lazyds.materialize(ds.isel(sample=[9, 3, 5]))
+    assert_ragged(cached, [9, 3, 5])
+    assert len(cached.points) == 7
 
 
-def test_a_global_that_only_shares_an_attributes_name_does_not_count(ds):
-    derived = mapped(ds, lambda block: np.sqrt(block))
-    assert where(lazyds.materialize(derived)) == where(lazyds.materialize(derived))
-
-
-def test_a_librarys_decorated_function_counts_by_its_name(ds, monkeypatch):
-    function = functools.singledispatch(lambda block: block)
-    function.__module__, function.__qualname__ = "toolz", "dispatched"
-    monkeypatch.setattr("toolz.dispatched", function, raising=False)
-    assert len({where(lazyds.materialize(mapped(ds, function))) for _ in "ab"}) == 1
-
-
-def test_a_version_never_stands_in_for_data_however_it_is_held(ds):
-    def by_rows(rows):
-        return lambda: ds.id.values[rows]
-
-    def by_helper(rows):
-        config = types.SimpleNamespace(parts=[lazyds.select(ds, rows)])
-        helper = lambda: config.parts[0].id.values  # noqa: E731
-        return lambda: helper()
-
-    for make in (by_rows, by_helper):
-        for rows in ([1, 2], [3, 4]):
-            values = da.from_delayed(dask.delayed(make(np.array(rows)))(), (2,), int)
-            cached = lazyds.materialize(xr.Dataset({"y": ("sample", values)}), version=1)
-            assert cached.y.values.tolist() == rows
-
-
-def test_a_view_of_memory_follows_an_edit_in_place(ds):
-    loaded = ds.compute()
-    view = lazyds.select(loaded, [5])
-    for value in (7, 8):
-        loaded.x.values[5] = value
-        assert lazyds.materialize(view).x.values[0, 0] == value
-        assert lazyds.materialize(view + 1).x.values[0, 0] == value + 1
-
-
-def test_empty_datasets_keep_their_row_shapes():
-    for width in (3, 4):
-        empty = xr.Dataset({"v": (("sample", "k"), np.empty((0, width)))})
-        assert lazyds.materialize(empty).v.shape == (0, width)
-
-
-def test_arrays_that_dask_gave_one_name_are_joined_and_mapped_apart(ds):
-    two, three = xr.map_blocks(lambda b: b * 2, ds), xr.map_blocks(lambda b: b * 3, ds)
-    joined = lazyds.concat([two, three])
-    for each in (joined, lazyds.materialize(joined)):
-        assert each.id.values[[5, 105]].tolist() == [10, 15]
-    both = xr.Dataset({"a": two.id, "b": three.id})
-    assert lazyds.map_batches(lambda b: {"y": b["a"] + b["b"]}, both).y.values[5] == 25
-
-
-def test_windows_across_blocks(ds):
-    smooth = ds.x.data.map_overlap(lambda b: np.roll(b, 1, 0), depth={0: 1}, boundary="reflect")
-    for derived in (ds.rolling(sample=3).mean(), xr.Dataset({"y": (ds.x.dims, smooth)})):
-        xr.testing.assert_equal(lazyds.materialize(derived), derived.compute())
-
-
-def test_an_unedited_cache_is_not_copied_unless_it_must_be(ds, tmp_path):
-    for cached in (lazyds.materialize(ds), lazyds.materialize(ds * 2, version=1)):
-        assert where(lazyds.materialize(cached)) == where(cached)
-        assert where(lazyds.materialize(where(cached))) == where(cached)
-        others = [
-            lazyds.materialize(cached, compression="zstd"),
-            lazyds.materialize(cached, cache_dir=tmp_path / "elsewhere"),
-            lazyds.materialize(cached.assign_attrs(note="a")),
-            lazyds.materialize(cached[["x"]]),
-        ]
-        assert len({where(each) for each in (cached, *others)}) == 5
-        assert all(each.x.equals(cached.x) for each in others)
-
-
-@pytest.mark.filterwarnings("ignore:DatetimeIndex.values")
-def test_what_cannot_be_stored_or_counted_is_refused_with_its_remedy(ds):
-    stacked = ds.expand_dims(copy=2, axis=-1).stack(p=(ds.x.dims[1], "copy"))
-    with pytest.raises(lazyds.DatasetError, match=r"reset_index\('p'\)"):
-        lazyds.materialize(stacked)
-    assert lazyds.materialize(stacked.reset_index("p")).sizes["p"] == stacked.sizes["p"]
-    zoned = ds.assign_coords(sample=pd.date_range("2020", periods=100, tz="UTC"))
-    with pytest.raises(lazyds.DatasetError, match="tz_convert"):
-        lazyds.materialize(zoned)
-    masked = xr.Dataset({"y": ("sample", ds.id.data[ds.id.data > 3])})
-    with pytest.raises(lazyds.DatasetError, match="number of samples is unknown"):
-        lazyds.select(masked, [0])
-    with pytest.raises(lazyds.DatasetError, match="'y' that differ in shape"):
-        lazyds.map_batches(lambda b: {"y": [np.ones(n) for n in b["id"]]}, ds)
-
-
-def test_the_wrong_kind_of_argument_is_refused_with_the_right_one(ds, tmp_path):
-    with pytest.raises(TypeError, match="to_dataset"):
-        lazyds.materialize(ds.x)
-    with pytest.raises(TypeError, match="in a list"):
-        lazyds.concat(ds)
-    with pytest.raises(lazyds.CacheError, match="what materialize returned"):
-        lazyds.verify(lazyds.HDF5(tmp_path / "a.h5"))
+def test_lineage_reaches_back_to_the_source(ds):
+    first = lazyds.materialize(ds * 2)
+    second = lazyds.materialize(lazyds.select(first, [1]))
+    lineage = second.attrs["lazyds"]["lineage"]
+    assert lineage["operations"]["x"] == ["read", "select"]
+    (parent,) = lineage["parents"]
+    assert parent["checksum"] == first.attrs["checksum"]
+    assert parent["lineage"]["operations"]["x"] == ["read", "mul"]
+    assert [each["name"] for each in second.attrs["sources"]] == ["a.h5"]

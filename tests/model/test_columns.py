@@ -12,16 +12,16 @@ import pytest
 import xarray as xr
 
 import lazyds
+from lazyds.convert.blocks import computation_of
+from lazyds.convert.columns import Computed
+from lazyds.convert.dataset import from_dataset
 from lazyds.model.arrays import Constant, Memory
-from lazyds.model.blocks import computation_of
 from lazyds.model.column import Column, ColumnView, Selected, Stretch
-from lazyds.model.computed import Computed
-from lazyds.model.dataset import from_dataset
 from lazyds.model.runs import expand_runs
 from lazyds.model.views import Joined, Named, Spliced
 from lazyds.recipes.modelforge.units import Scaled
-from tests.images.making import picture, write_tar
 from tests.making import ragged
+from tests.sources.images.making import picture, write_tar
 
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 VIEWS = {

@@ -10,7 +10,9 @@ import xarray as xr
 from PIL import Image
 
 import lazyds
-from lazyds.statistics import Moments, channel_stats, frechet_distance
+from lazyds.api.channel_stats import channel_stats
+from lazyds.api.frechet_distance import frechet_distance
+from lazyds.statistics.results import Moments
 from lazyds.statistics.sums import Scatter, score_sums
 
 SOURCE = {"name": "train.tar", "size": 10, "checksum": "sha256:abc"}

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from lazyds.errors import SourceError
-from lazyds.files.local import LocalFile
-from lazyds.files.urls import PathLike, is_url, normalize
+from lazyds.storage.local import LocalFile
+from lazyds.storage.urls import PathLike, is_url, normalize
 
 _ALIASES = ("latest", "latest_test")
 _NULLS = ("", "~", "null", "Null", "NULL")

@@ -8,15 +8,15 @@ import xarray as xr
 
 import lazyds
 from lazyds.errors import ChecksumError
-from lazyds.files.urls import PathLike, normalize
-from lazyds.files.workspace import Workspace
-from lazyds.model.source import Identity
+from lazyds.fetch.workspace import Workspace
 from lazyds.model.table import Table
 from lazyds.recipes.modelforge.catalog import read_version
 from lazyds.recipes.modelforge.units import TARGETS, converted
+from lazyds.source_protocol import Identity
 from lazyds.sources.hdf5.names import Keys
-from lazyds.sources.records import Records
-from lazyds.sources.records.options import Elements
+from lazyds.sources.hdf5.records.options import Elements
+from lazyds.sources.hdf5.records.source import Records
+from lazyds.storage.urls import PathLike, normalize
 
 
 @dataclass(frozen=True)

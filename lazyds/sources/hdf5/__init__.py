@@ -1,5 +1,1 @@
-"""HDF5 files whose arrays share their first axis."""
-
-from lazyds.sources.hdf5.source import HDF5
-
-__all__ = ["HDF5"]
+"""What the two kinds of HDF5 source share: handles, names, types and attrs."""

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 import h5py
 
 from lazyds.errors import SourceError
-from lazyds.files.local import LocalFile
-from lazyds.files.locate import Checksums, File, Paths
-from lazyds.files.workspace import Workspace
+from lazyds.fetch.locate import Checksums, File, Paths
+from lazyds.fetch.workspace import Workspace
+from lazyds.storage.local import LocalFile
 
 
 @contextlib.contextmanager

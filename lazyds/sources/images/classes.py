@@ -11,12 +11,12 @@ from decimal import Decimal
 from typing import Any, TypeAlias
 
 from lazyds.errors import SourceError
-from lazyds.files.local import LocalFile
-from lazyds.files.urls import PathLike, is_url
-from lazyds.files.workspace import Workspace
+from lazyds.fetch.workspace import Workspace
 from lazyds.progress import printable
-from lazyds.sources.images.report import Report, some
+from lazyds.sources.archives.report import Report, some
 from lazyds.sources.unpickling import unpickle
+from lazyds.storage.local import LocalFile
+from lazyds.storage.urls import PathLike, is_url
 
 ClassMap: TypeAlias = Mapping[str, int] | Mapping[int, int] | Sequence[str] | PathLike
 # Spreadsheets write 3 as 3.0, and `numpy.savetxt` as 3.000000000000000000e+00.

@@ -5,15 +5,15 @@ from io import FileIO
 import numpy as np
 
 from lazyds.errors import CacheError
-from lazyds.files.ranges import fill_ranges
 from lazyds.imaging.decode import CHANNELS, check_image, decode_image
 from lazyds.imaging.pictures import square
 from lazyds.model.column import SLAB_BYTES, TEXT, Array, Column, RunColumn
 from lazyds.model.runs import Rows, cut_runs, offsets_of
-from lazyds.sources.images.members import Members
+from lazyds.sources.archives.members import Members
 from lazyds.sources.images.sidecars import texts_of
 from lazyds.sources.images.survey import SHRUNK_FILE, Decoding
 from lazyds.sources.saved_index import SavedIndex
+from lazyds.storage.ranges import fill_ranges
 
 
 class _PerSample(Column):

@@ -12,16 +12,16 @@ import numpy as np
 
 from lazyds.digests import digest_json
 from lazyds.errors import SourceError
-from lazyds.files.local import LocalFile
-from lazyds.files.locate import natural_key
-from lazyds.files.workspace import Workspace
+from lazyds.fetch.locate import natural_key
+from lazyds.fetch.workspace import Workspace
 from lazyds.model.runs import Rows
-from lazyds.sources.images.inputs import Archives, Folder
-from lazyds.sources.images.listing import IMAGE, Listing
-from lazyds.sources.images.members import Members
-from lazyds.sources.images.report import counted, some
+from lazyds.sources.archives.inputs import Archives, Folder
+from lazyds.sources.archives.listing import IMAGE, Listing
+from lazyds.sources.archives.members import Members
+from lazyds.sources.archives.report import counted, some
+from lazyds.sources.archives.tar import shown
 from lazyds.sources.images.sidecars import pair_sidecars
-from lazyds.sources.images.tar import shown
+from lazyds.storage.local import LocalFile
 
 # Raise this when what a stage holds changes, so that old ones are not read.
 VERSION = 1

@@ -9,12 +9,12 @@ from itertools import zip_longest
 from typing import Any, TypeAlias
 
 from lazyds.errors import SourceError
-from lazyds.files.local import LocalFile
-from lazyds.files.urls import PathLike
 from lazyds.progress import printable
+from lazyds.sources.archives.listing import SUFFIXES
+from lazyds.sources.archives.report import Report, counted, some
 from lazyds.sources.images.classes import comparable, read_json, read_text, whole_number
-from lazyds.sources.images.listing import SUFFIXES
-from lazyds.sources.images.report import Report, counted, some
+from lazyds.storage.local import LocalFile
+from lazyds.storage.urls import PathLike
 
 Labels: TypeAlias = Mapping[str, str | int] | Sequence[str | int] | PathLike
 _CLASS_HEADINGS = {"label", "labels", "class", "target", "category"}

@@ -13,16 +13,16 @@ from typing import Any
 import numpy as np
 
 from lazyds.errors import SourceError
-from lazyds.files.local import LocalFile
-from lazyds.files.locate import natural_key
+from lazyds.fetch.locate import natural_key
 from lazyds.model.runs import Rows, offsets_of
+from lazyds.sources.archives.members import Members
+from lazyds.sources.archives.report import Report, counted, some
 from lazyds.sources.images.classes import NUMBER, comparable, whole_number
 from lazyds.sources.images.labels import Labels, classes_from
-from lazyds.sources.images.members import Members
-from lazyds.sources.images.report import Report, counted, some
 from lazyds.sources.images.sidecars import texts_of
 from lazyds.sources.images.survey import Decoding, survey
 from lazyds.sources.saved_index import SavedIndex
+from lazyds.storage.local import LocalFile
 
 _SHARD_NAME = re.compile(r"(.*\D)?0{4,}[01]")
 

@@ -7,10 +7,10 @@ import numpy as np
 from lazyds.errors import SourceError
 from lazyds.model.runs import Rows, group_by
 from lazyds.progress import printable
-from lazyds.sources.images.listing import SIDECARS, Listing
-from lazyds.sources.images.members import Members
-from lazyds.sources.images.report import some
-from lazyds.sources.images.tar import shown
+from lazyds.sources.archives.listing import SIDECARS, Listing
+from lazyds.sources.archives.members import Members
+from lazyds.sources.archives.report import some
+from lazyds.sources.archives.tar import shown
 
 
 def pair_sidecars(listing: Listing, images: Rows) -> dict[str, Rows]:

@@ -8,28 +8,27 @@ from typing import Any, Literal
 
 from lazyds.digests import digest_json
 from lazyds.errors import SourceError
-from lazyds.files.checksums import SHA256, hash_file
-from lazyds.files.local import LocalFile
-from lazyds.files.locate import Checksums, Paths, freeze_paths
-from lazyds.files.workspace import Workspace
+from lazyds.fetch.locate import Checksums, Paths, freeze_paths
+from lazyds.fetch.workspace import Workspace
+from lazyds.fingerprint.released_names import released_fields
 from lazyds.imaging.decode import CHANNELS, MAX_PIXELS, ImageDecoder
 from lazyds.model.column import Stretch
-from lazyds.model.released_names import released_fields
-from lazyds.model.source import Identity
 from lazyds.model.table import SAMPLE, Field, Ragged, Table
-from lazyds.sources.checking import check_choice, check_whole, frozen_names
-from lazyds.sources.describing import describe
+from lazyds.source_protocol import Identity
+from lazyds.sources.archives.inputs import Archives, Folder, locate
+from lazyds.sources.archives.listing import SUFFIXES, Wanted
+from lazyds.sources.archives.members import Members
+from lazyds.sources.archives.report import Report
 from lazyds.sources.images.classes import ClassMap, fetch_beside, load_class_map
 from lazyds.sources.images.columns import Encoded, Names, Pixels, Sidecars, Sizes
 from lazyds.sources.images.index import open_index
-from lazyds.sources.images.inputs import Archives, Folder, locate
 from lazyds.sources.images.labels import Labels
-from lazyds.sources.images.listing import SUFFIXES, Wanted
-from lazyds.sources.images.members import Members
-from lazyds.sources.images.report import Report
 from lazyds.sources.images.samples import save_samples
 from lazyds.sources.images.survey import Decoding
+from lazyds.sources.options import check_choice, check_whole, describe, frozen_names
 from lazyds.sources.saved_index import SavedIndex
+from lazyds.storage.checksums import SHA256, hash_file
+from lazyds.storage.local import LocalFile
 
 _BYTES = "image_byte"
 _CHOICES = {

@@ -10,7 +10,7 @@ from PIL import Image
 
 from lazyds.imaging.decode import BadImageError, check_image, decode_image, image_size
 from lazyds.model.runs import Rows
-from lazyds.sources.images.members import Members
+from lazyds.sources.archives.members import Members
 from lazyds.sources.images.sidecars import BadSidecarError, texts_of
 from lazyds.threads import map_files
 

@@ -1,0 +1,240 @@
+"""`map_batches`: new lazy variables from a function of batches, such as a model's embeddings."""
+
+import math
+import operator
+import threading
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import List, Task, TaskRef
+from numpy.typing import DTypeLike
+
+from lazyds.cache.write.tasks import run
+from lazyds.convert.blocks import apart, folded, to_dask
+from lazyds.convert.columns import conform, plain_dtype
+from lazyds.convert.dataset import item_table
+from lazyds.convert.graphs import Graph, merged
+from lazyds.errors import DatasetError
+from lazyds.imaging.decode import ImageDecoder
+from lazyds.imaging.fields import layout_of
+from lazyds.model.batches import Batch, check_companions, companion_names
+from lazyds.model.column import Array, Column
+from lazyds.model.runs import offsets_of
+from lazyds.model.table import SAMPLE, Table
+from lazyds.model.views import Spliced
+
+Outputs: TypeAlias = Mapping[str, tuple[DTypeLike, tuple[int, ...]]]
+_BLOCK_BYTES = 64 << 20
+# Enough blocks to share among a cluster's workers, unless they would pass `_BLOCK_BYTES`.
+_BLOCKS = 256
+
+# The latest results of `setup` in this process. Older ones go, since a model may fill a GPU.
+_KEPT_SETUPS = 2
+_setups: dict[str, Any] = {}
+_setup_lock = threading.Lock()
+
+
+def map_batches(
+    function: Callable[..., Mapping[str, Any]],
+    ds: xr.Dataset,
+    *,
+    keys: Sequence[str] | None = None,
+    batch_size: int = 64,
+    setup: Callable[[], Any] | None = None,
+    decode: Literal["array", "pil"] | None = "array",
+    outputs: Outputs | None = None,
+) -> xr.Dataset:
+    """A lazy dataset of the variables that a function makes from batches of samples.
+
+    It has the attrs of `ds`, such as `class_to_index`, and none of its variables.
+
+    Args:
+        function: Takes a dict of NumPy arrays, and what `setup` gave if there is one. Returns a
+            dict of arrays, CPU tensors or lists with one row for each sample. A ragged variable
+            `v` comes concatenated, with `v_count` and `v_index`.
+        ds: Any dataset with a `sample` dimension.
+        keys: The variables to read. The default is all that lie along the samples.
+        batch_size: The most samples in one call.
+        setup: Runs once in each worker process, to load a model for example. Threads share it.
+        decode: Give encoded images as a list of CHW uint8 arrays, of PIL images, or of bytes.
+        outputs: Each new variable's `(dtype, shape of one row)`. Without it, the function runs on
+            the first batch now, to find out.
+    """
+    if batch_size < 1 or decode not in ("array", "pil", None):
+        raise ValueError("batch_size must be positive, and decode 'array', 'pil' or None.")
+    table = item_table(ds, keys)
+    check_companions(table)
+    if not len(table):
+        raise DatasetError("The dataset has no samples to map over. Check what selected them.")
+    edges = _edges(table, batch_size)
+    inputs = _inputs(table, edges)
+    images = {n: dict(f.attrs) for n, f in table.fields.items() if layout_of(f) == "encoded"}
+    ragged = tuple(filter(table.ragged_dim, table.fields))
+    mapper = _Mapper(
+        function,
+        _Setup(setup) if setup else None,
+        tuple(inputs),
+        ragged,
+        images,
+        decode,
+        batch_size,
+    )
+
+    def blocks(names: Mapping[str, str], number: int) -> List:
+        return List(*(TaskRef((names[n], number, *[0] * (a.ndim - 1))) for n, a in inputs.items()))
+
+    if outputs is None:
+        nodes, renamed = merged(inputs)
+        (outputs,) = run("probe", [(_probe, mapper, blocks(renamed, 0))], nodes)
+    spec = {name: (plain_dtype(np.dtype(d)), tuple(shape)) for name, (d, shape) in outputs.items()}
+    name, names = f"map_batches-{uuid.uuid4().hex}", {n: a.name for n, a in inputs.items()}
+    layer: Graph = {
+        (name, n): Task((name, n), _map, mapper, spec, edges[n], blocks(names, n))
+        for n in range(len(edges) - 1)
+    }
+    arrays: list[Any] = list(inputs.values())
+    graph = HighLevelGraph.from_collections(name, layer, arrays)
+    lengths = tuple(np.diff(edges).tolist())
+    variables = {key: _variable(graph, name, key, *spec[key], lengths) for key in spec}
+    return xr.Dataset(variables, attrs=table.attrs)
+
+
+def _edges(table: Table, batch_size: int) -> list[int]:
+    batches = math.ceil(len(table) / batch_size)
+    batch_bytes = sum(column.nbytes for _, column in table.columns()) / batches
+    per_block = max(1, min(batches // _BLOCKS, int(_BLOCK_BYTES / max(1, batch_bytes))))
+    return [*range(0, len(table), per_block * batch_size), len(table)]
+
+
+def _inputs(table: Table, edges: list[int]) -> dict[str, da.Array]:
+    """Each variable, and each ragged one's counts, in blocks of the same samples."""
+
+    def cut(column: Column, at: Any) -> da.Array:
+        return to_dask(column, tuple(np.diff(at).tolist()))
+
+    inputs = {}
+    for name, field in table.fields.items():
+        if dim := table.ragged_dim(name):
+            ragged = table.ragged[dim]
+            counts = ragged.count.load()
+            values = folded(Spliced(field.column, ragged.start.load(), counts))
+            inputs[name] = cut(values, offsets_of(counts)[edges])
+            inputs[companion_names(name)[0]] = cut(ragged.count, edges)
+        else:
+            inputs[name] = cut(field.column, edges)
+    return dict(zip(inputs, apart(inputs.values()), strict=True))
+
+
+def _variable(
+    graph: Any,
+    source: str,
+    key: str,
+    dtype: np.dtype[Any],
+    shape: tuple[int, ...],
+    lengths: tuple[int, ...],
+) -> xr.Variable:
+    name = f"map_batches-{uuid.uuid4().hex}"
+    keys: list[Any] = [(name, n, *[0] * len(shape)) for n in range(len(lengths))]
+    layer = {k: Task(k, operator.getitem, TaskRef((source, k[1])), key) for k in keys}
+    whole = HighLevelGraph({**graph.layers, name: layer}, {**graph.dependencies, name: {source}})
+    meta = np.empty((0,) * (1 + len(shape)), dtype)
+    array = da.Array(whole, name, (lengths, *((size,) for size in shape)), meta=meta)
+    return xr.Variable((SAMPLE, *(f"{key}_dim{n + 1}" for n in range(len(shape)))), array)
+
+
+class _Setup:
+    """Calls a function once in each process, however many tasks carry a copy of it."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        # Fingerprints see only `lazyds_identity`, and so not the token, which is new each time.
+        self.lazyds_identity, self.token = function, uuid.uuid4().hex
+
+    def result(self) -> Any:
+        with _setup_lock:
+            if self.token not in _setups:
+                for old in list(_setups)[: len(_setups) + 1 - _KEPT_SETUPS]:
+                    del _setups[old]
+                _setups[self.token] = self.lazyds_identity()
+            return _setups[self.token]
+
+
+@dataclass(frozen=True)
+class _Mapper:
+    function: Callable[..., Mapping[str, Any]]
+    setup: _Setup | None
+    names: tuple[str, ...]
+    ragged: tuple[str, ...]
+    images: dict[str, dict[str, Any]]
+    decode: str | None
+    batch_size: int
+
+    def batches(self, arrays: list[Array]) -> list[tuple[Batch, int]]:
+        values = dict(zip(self.names, arrays, strict=True))
+        counts = {name: values.pop(companion_names(name)[0]) for name in self.ragged}
+        size = len(next(iter((counts or values).values())))
+        edges = [*range(0, size, self.batch_size), size]
+        return list(zip(Batch(values, counts).cut(edges), np.diff(edges).tolist(), strict=True))
+
+    def apply(self, batch: Batch, size: int, first: int) -> dict[str, Array]:
+        # Copies, since other tasks may read the same blocks and the function may edit its input.
+        given: dict[str, Any] = {
+            n: v.copy() for n, v in batch.values.items() if n not in self.images
+        }
+        for name, counts in batch.counts.items():
+            if name in self.images:
+                pieces = enumerate(batch.pieces(name), first)
+                given[name] = [self._image(name, piece, row) for row, piece in pieces]
+            else:
+                index = np.repeat(np.arange(size), counts)
+                given.update(zip(companion_names(name), (counts.copy(), index), strict=True))
+        result = self.function(given, *([self.setup.result()] if self.setup else []))
+        arrays = {n: _rows(n, v) for n, v in result.items()} if isinstance(result, Mapping) else {}
+        if not arrays or any(array.shape[:1] != (size,) for array in arrays.values()):
+            found = {n: a.shape for n, a in arrays.items()} or type(result).__name__
+            raise DatasetError(
+                f"The function given to map_batches returned {found} for {size} samples. It must "
+                "return a dict of arrays with one row for each sample."
+            )
+        return arrays
+
+    def _image(self, name: str, piece: Array, row: int) -> Any:
+        if self.decode is None:
+            return piece.tobytes()
+        image = ImageDecoder.from_attrs(self.images[name]).decode(piece, "sample {}".format, row)
+        return image if self.decode == "pil" else np.atleast_3d(np.array(image)).transpose(2, 0, 1)
+
+
+def _rows(name: str, values: Any) -> Array:
+    try:
+        return np.asarray(values).copy()
+    except ValueError as error:
+        raise DatasetError(
+            f"The function given to map_batches returned rows of {name!r} that differ in shape. "
+            "Pad, crop or reduce them to one shape."
+        ) from error
+
+
+def _probe(mapper: _Mapper, arrays: list[Array]) -> Outputs:
+    result = mapper.apply(*mapper.batches(arrays)[0], 0)
+    return {name: (array.dtype, array.shape[1:]) for name, array in result.items()}
+
+
+def _map(mapper: _Mapper, spec: Any, first: int, arrays: list[Array]) -> dict[str, Array]:
+    parts: dict[str, list[Array]] = {name: [] for name in spec}
+    for batch, size in mapper.batches(arrays):
+        result = mapper.apply(batch, size, first)
+        if result.keys() != spec.keys():
+            raise DatasetError(
+                f"The function given to map_batches returned {list(result)}, where {list(spec)} "
+                "were expected. Return the same keys for every batch."
+            )
+        for name, (dtype, shape) in spec.items():
+            parts[name].append(conform(result[name], name, dtype, (size, *shape)))
+        first += size
+    return {name: np.concatenate(each) for name, each in parts.items()}

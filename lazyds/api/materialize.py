@@ -1,0 +1,168 @@
+"""`materialize`: find the cache of a source or a dataset, or build it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import xarray as xr
+from dask.utils import parse_bytes
+
+from lazyds.api.open import Openable, SourceRoot, open_stored, read_source, resolve
+from lazyds.cache.entry import Recipe
+from lazyds.cache.format.attrs import NESTED
+from lazyds.cache.format.layout import Compression
+from lazyds.cache.keys import derive, schema_of, source_recipe, with_options
+from lazyds.cache.lookup import Want
+from lazyds.cache.read.finished_build import CacheRoot, Stored
+from lazyds.cache.write.tasks import Work
+from lazyds.convert.dataset import from_dataset
+from lazyds.errors import warn
+from lazyds.fetch.workspace import Workspace, cache_location
+from lazyds.model.provenance import Root
+from lazyds.model.table import CACHE_ATTRS, Table
+from lazyds.model.views import Named
+from lazyds.progress import showing
+from lazyds.source_protocol import Source
+from lazyds.storage.remote import open_store
+from lazyds.storage.store import Store
+from lazyds.storage.urls import PathLike, StorageOptions
+from lazyds.views.selection import narrowed
+
+
+def materialize(
+    source_or_dataset: Openable | xr.Dataset,
+    *,
+    cache_dir: PathLike | None = None,
+    compression: Compression = None,
+    force: bool = False,
+    force_download: bool = False,
+    version: str | int | None = None,
+    shard_bytes: int | str | None = None,
+    storage_options: StorageOptions = None,
+    shard_cache: int | str | None = None,
+    progress: bool | None = None,
+) -> xr.Dataset:
+    """Find or build the Zarr cache of a source or a dataset, and return it opened.
+
+    The build runs on the active dask scheduler. The cache's place is `.encoding["source"]`, and
+    the logger `lazyds` says at level INFO why it was reused or built.
+
+    Args:
+        source_or_dataset: A source, its path, or any dataset.
+        cache_dir: A folder or an fsspec URL. The default is `LAZYDS_CACHE`, and then the
+            platform's user cache folder.
+        compression: `"zstd"`, or `None` for the fastest reads.
+        force: Build again even if the cache is there.
+        force_download: Download, unpack and build again.
+        version: Stands in for the hashes of the functions that derive a dataset, and for the
+            sample that is otherwise recomputed on each hit. Change it when they change.
+        shard_bytes: The size to aim for in each file, such as `"256MiB"`.
+        storage_options: For fsspec, where a URL is given.
+        shard_cache: Keep local copies of a remote cache's shards, up to a size such as `"50GB"`.
+        progress: Whether to report on long work. The default is yes, unless `LAZYDS_PROGRESS=0`.
+    """
+    if compression not in (None, "zstd"):
+        raise ValueError(f"compression must be None or 'zstd', not {compression!r}.")
+    size = None if shard_bytes is None else parse_bytes(shard_bytes)
+    if size is not None and size < 1:
+        raise ValueError(f"shard_bytes must be positive, not {shard_bytes!r}.")
+    workspace = Workspace(cache_dir, storage_options=storage_options, force_download=force_download)
+    root = open_store(cache_location(cache_dir), storage_options)
+    label = None if version is None else str(version)
+    request = Request(root, workspace, compression, size, label, force or force_download)
+    with showing(progress):
+        if isinstance(source_or_dataset, xr.Dataset):
+            stored = request.of_table(from_dataset(source_or_dataset))
+        elif isinstance(found := resolve(source_or_dataset, workspace, storage_options), Stored):
+            stored = request.of_table(found.table())
+        else:
+            stored = request.of_source(found)
+    return open_stored(stored, workspace, shard_cache)
+
+
+@dataclass(frozen=True)
+class Request:
+    """One call's options, and the keys that they lead to."""
+
+    root: Store
+    workspace: Workspace
+    compression: Compression = None
+    shard_bytes: int | None = None
+    version: str | None = None
+    force: bool = False
+
+    def recipe_of(self, source: Source) -> Recipe:
+        return self._keyed(source_recipe(source, self.workspace))
+
+    def of_source(self, source: Source) -> Stored:
+        if not self.force and (found := Want(self.root, self.recipe_of(source)).find()[0]):
+            return found
+        table = read_source(source, self.workspace)
+        try:
+            # Reading may have fetched files, and so have shown what they link to.
+            return self._obtain(table, self.recipe_of(source))
+        finally:
+            table.release()
+
+    def of_table(self, table: Table) -> Stored:
+        root = _only_root(table)
+        if isinstance(root, SourceRoot) and root.schema == schema_of(table):
+            return self._obtain(table, self._keyed(root.recipe))
+        if isinstance(root, CacheRoot) and (itself := self._itself(root, table)):
+            return itself
+        table = _without_cache_attrs(narrowed(table))
+        derived = derive(table, self.workspace, versioned=self.version is not None)
+        if problem := derived.unidentified:
+            warn(
+                f"This dataset's computation involves {problem}, which lazyds cannot identify, "
+                f"so every call builds a new cache. {problem.remedy}"
+            )
+        return self._obtain(table, self._keyed(derived.recipe), distrust=derived.distrust)
+
+    def _itself(self, root: CacheRoot, table: Table) -> Stored | None:
+        """The cache that a table is all of, if it lies here and is stored as asked."""
+        record = table.attrs.get("lazyds")
+        parts = record.get("parts") if isinstance(record, dict) else None
+        if self.force or not parts:
+            return None
+        asked = {"compression": self.compression, "shard_bytes": self.shard_bytes}
+        if any(parts["options"].get(name) != value for name, value in asked.items()):
+            return None
+        found, _ = Want(self.root, self._keyed(Recipe(root.description["name"], parts, []))).find()
+        same = found and found.checksum == root.checksum
+        return found if found and same and schema_of(found.table()) == schema_of(table) else None
+
+    def _keyed(self, recipe: Recipe) -> Recipe:
+        options: dict[str, Any] = {
+            "compression": self.compression,
+            "shard_bytes": self.shard_bytes,
+            "version": self.version,
+        }
+        return with_options(recipe, options)
+
+    def _obtain(self, table: Table, recipe: Recipe, *, distrust: bool = False) -> Stored:
+        def agrees(found: Stored) -> bool:
+            stored = {name: found.column(name) for name in found.layouts}
+            return Work(dict(table.columns())).agrees(stored)
+
+        want = Want(self.root, recipe, self.force, agrees if distrust else None)
+        return want.obtain(lambda: table, self.compression, self.shard_bytes)
+
+
+def _only_root(table: Table) -> Root | None:
+    """The source or cache whose untouched variables are all that the table has."""
+    roots = {}
+    for name, column in table.columns():
+        if not (isinstance(column, Named) and column.name == name):
+            return None
+        roots[column.root.token] = column.root
+    return roots.popitem()[1] if len(roots) == 1 else None
+
+
+def _without_cache_attrs(table: Table) -> Table:
+    """A dataset keeps its cache's attrs through edits, though they no longer describe it."""
+    if not isinstance(table.attrs.get("lazyds"), dict):
+        return table
+    attrs = {name: value for name, value in table.attrs.items() if name not in CACHE_ATTRS}
+    if isinstance(attrs.get(NESTED), dict):
+        attrs.update(attrs.pop(NESTED))
+    return replace(table, attrs=attrs)

@@ -1,0 +1,159 @@
+"""`open`: from a source, a cache or a bare path to a lazy dataset."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import xarray as xr
+from dask.utils import parse_bytes
+
+from lazyds.cache.entry import POINTER, Entry, Recipe
+from lazyds.cache.keys import schema_of, source_recipe
+from lazyds.cache.read.finished_build import Stored
+from lazyds.cache.read.shard_copies import Mirror
+from lazyds.convert.blocks import Chunks
+from lazyds.convert.dataset import from_dataset, to_dataset, to_undasked
+from lazyds.digests import digest_json
+from lazyds.errors import CacheError
+from lazyds.fetch.workspace import Workspace
+from lazyds.model.provenance import Root
+from lazyds.model.table import Table
+from lazyds.progress import showing
+from lazyds.source_protocol import Source
+from lazyds.sources.detect import SOURCE_SUFFIX, detect
+from lazyds.storage.remote import open_store
+from lazyds.storage.stages import MARKER
+from lazyds.storage.urls import PathLike, StorageOptions, is_url, normalize
+
+Openable: TypeAlias = Source | PathLike | list[str] | list[os.PathLike[str]]
+
+
+@dataclass(frozen=True, repr=False)
+class SourceRoot(Root):
+    """The root of an opened source's variables. It hashes the source only when asked for a key."""
+
+    token: str
+    source: Source
+    workspace: Workspace
+    schema: str
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        # The key must describe the files that the columns read, and not what has replaced them.
+        for file in list(self.workspace.seen.values()):
+            file.check()
+        return source_recipe(self.source, self.workspace)
+
+    def key(self) -> str:
+        return self.recipe.key
+
+    def lineage(self) -> dict[str, Any]:
+        recipe = self.recipe
+        return {
+            "kind": recipe.parts["options"]["source"],
+            "name": recipe.name,
+            "key": recipe.key,
+            "sources": recipe.sources,
+        }
+
+    def paths(self) -> list[str]:
+        return self.workspace.paths()
+
+
+def open(
+    source: Openable,
+    *,
+    chunks: Chunks | None = "auto",
+    cache_dir: PathLike | None = None,
+    storage_options: StorageOptions = None,
+    shard_cache: int | str | None = None,
+    progress: bool | None = None,
+) -> xr.Dataset:
+    """Open a source or a cache as a lazy dataset. No sample data is read until it is asked for.
+
+    Args:
+        source: A source such as `Images(...)`, or the path or URL of a source or a cache.
+        chunks: Dask's blocks, as in `xarray.open_dataset`. `None` is lazy without dask.
+        cache_dir: Where downloads, unpacked files and indexes are kept.
+        storage_options: For fsspec, where a URL is given.
+        shard_cache: Keep local copies of a remote cache's shards, up to a size such as `"50GB"`.
+        progress: Whether to report on long work. The default is yes, unless `LAZYDS_PROGRESS=0`.
+    """
+    workspace = Workspace(cache_dir, storage_options=storage_options)
+    with showing(progress):
+        found = resolve(source, workspace, storage_options)
+        if isinstance(found, Stored):
+            return open_stored(found, workspace, shard_cache, chunks)
+        ds = _dataset(read_source(found, workspace), chunks)
+    # So that `to_hdf5` can refuse to overwrite them, even after the dataset is loaded.
+    ds.encoding["source_files"] = workspace.paths()
+    return ds
+
+
+def resolve(what: Openable, workspace: Workspace, options: StorageOptions) -> Source | Stored:
+    """The source or the cache that an argument stands for."""
+    if isinstance(what, Source):
+        return what
+    if not isinstance(what, str | os.PathLike | list | tuple):
+        raise TypeError(
+            f"Expected a source such as lazyds.HDF5(...) or a path, got {type(what).__name__}."
+            + (" Make it a dataset with .to_dataset()." if isinstance(what, xr.DataArray) else "")
+        )
+    stored = find_stored(what, options) if isinstance(what, str | os.PathLike) else None
+    return stored or detect(what, workspace)(what)
+
+
+def find_stored(path: PathLike, options: StorageOptions = None) -> Stored | None:
+    """The cache at a path or URL: one build, or the folder that holds its builds."""
+    location = normalize(path)
+    maybe = not SOURCE_SUFFIX.search(location) if is_url(location) else os.path.isdir(location)
+    if not maybe:
+        return None
+    store = open_store(location, options)
+    try:
+        return Stored(store)
+    except FileNotFoundError:
+        if found := Entry(store).current():
+            return found
+    marks = (f"{folder}/{name}" for folder in (".", "..") for name in (MARKER, POINTER))
+    if not is_url(location) and any(os.path.exists(f"{location}/{mark}") for mark in marks):
+        raise CacheError(
+            f"{location} holds no finished cache: its build was stopped, or is still running. "
+            "Call materialize on its source again, which resumes it."
+        )
+    return None
+
+
+def read_source(source: Source, workspace: Workspace) -> Table:
+    """A source's variables, each of which knows that it is the source's."""
+    found = source.read(workspace)
+    table = from_dataset(found) if isinstance(found, xr.Dataset) else found
+    # A source that reads around the workspace has left no stamps to tell its states apart.
+    state = (
+        workspace.token()
+        if workspace.seen or workspace.witnessed
+        else source_recipe(source, workspace).key
+    )
+    token = digest_json([repr(source), state])
+    return table.rooted(SourceRoot(token, source, workspace, schema_of(table)))
+
+
+def open_stored(
+    stored: Stored,
+    workspace: Workspace,
+    shard_cache: int | str | None = None,
+    chunks: Chunks | None = "auto",
+) -> xr.Dataset:
+    """A build as a dataset, whose `encoding["source"]` says where it is."""
+    mirror = None
+    if shard_cache and is_url(stored.store.location):
+        limit = parse_bytes(shard_cache)
+        mirror = Mirror(workspace.root, stored.record["name"], stored.store, limit)
+    ds = _dataset(stored.table(mirror), chunks)
+    ds.encoding["source"] = stored.store.location
+    return ds
+
+
+def _dataset(table: Table, chunks: Chunks | None) -> xr.Dataset:
+    return to_undasked(table) if chunks is None else to_dataset(table, chunks)

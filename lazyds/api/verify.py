@@ -1,0 +1,86 @@
+"""`verify`: reread a whole cache against its checksums."""
+
+import json
+import os
+
+import xarray as xr
+
+from lazyds.api.open import find_stored
+from lazyds.cache.format.metadata import METADATA, content_checksum
+from lazyds.cache.read.finished_build import Stored
+from lazyds.cache.write.tasks import audit, run
+from lazyds.errors import CacheError
+from lazyds.progress import progress as reporting
+from lazyds.progress import showing
+from lazyds.storage.urls import PathLike, StorageOptions, normalize, redact
+
+# Shards are checked in rounds, so that progress shows under any scheduler.
+_ROUND = 64
+
+
+def verify(
+    cache: xr.Dataset | PathLike,
+    *,
+    storage_options: StorageOptions = None,
+    progress: bool | None = None,
+) -> None:
+    """Reread every byte of a cache, given opened or by its path, against the stored checksums.
+
+    Raises:
+        CacheError: It names each shard that is missing or damaged.
+    """
+    stored = locate(cache, storage_options)
+    with showing(progress):
+        problems = find_damage(stored)
+    if problems:
+        raise damage_error(stored, problems)
+
+
+def damage_error(stored: Stored, problems: dict[str, str]) -> CacheError:
+    lines = "".join(f"\n  {name}: {cause}" for name, cause in problems.items())
+    return CacheError(
+        f"The cache {stored.store.location} is damaged:{lines}\nBuild it again with "
+        "materialize(..., force=True), or copy it again."
+    )
+
+
+def locate(cache: xr.Dataset | PathLike, options: StorageOptions = None) -> Stored:
+    """The build that a path names, or that a dataset was opened from."""
+    path = cache.encoding.get("source") if isinstance(cache, xr.Dataset) else cache
+    path = path if isinstance(path, str | os.PathLike) else None
+    stored = find_stored(path, options) if path else None
+    if stored is None:
+        what = redact(normalize(path)) if path else f"This {type(cache).__name__}"
+        raise CacheError(
+            f"{what} is not a lazyds cache. Give what materialize returned, or a path that "
+            "`lazyds ls` shows."
+        )
+    return stored
+
+
+def find_damage(stored: Stored) -> dict[str, str]:
+    """What is wrong with each bad file, by its name within the cache."""
+    problems = {}
+    arrays = {n: (stored.dims(n), each, stored.receipts[n]) for n, each in stored.layouts.items()}
+    if content_checksum(arrays) != stored.checksum:
+        problems[METADATA] = "its arrays do not match the cache's checksum"
+    for name, node in stored.nodes.items():
+        try:
+            intact = json.loads(stored.store.read(f"{name}/{METADATA}")) == node
+        except (FileNotFoundError, ValueError):
+            intact = False
+        if not intact:
+            problems[f"{name}/{METADATA}"] = "it differs from the consolidated metadata"
+    shards = [(name, n) for name, layout in stored.layouts.items() for n in range(layout.shards)]
+    with reporting("Verifying", stored.nbytes) as advance:
+        for start in range(0, len(shards), _ROUND):
+            batch = shards[start : start + _ROUND]
+            calls = (
+                (audit, stored.store.child(name), stored.layouts[name], n, stored.receipts[name][n])
+                for name, n in batch
+            )
+            for (name, n), verdict in zip(batch, run("audit-shard", calls), strict=True):
+                if isinstance(verdict, str):
+                    problems[f"{name}/{stored.layouts[name].file_name(n)}"] = verdict
+                advance(stored.receipts[name][n].size)
+    return problems

@@ -1,0 +1,1 @@
+"""All that cache format 1 freezes."""

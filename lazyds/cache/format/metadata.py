@@ -1,0 +1,127 @@
+"""Writing a cache's Zarr metadata, which is what makes a folder of shards a cache."""
+
+import datetime
+import hashlib
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lazyds.cache.format.attrs import to_stored
+from lazyds.cache.format.layout import Layout
+from lazyds.cache.format.shards import ZSTD_LEVEL, Receipt
+from lazyds.convert.dataset import all_fields
+from lazyds.errors import DatasetError
+from lazyds.model.arrays import Constant
+from lazyds.model.table import CACHE_ATTRS, Field, Table
+from lazyds.storage.store import Store, write
+
+FORMAT = 1
+METADATA = "zarr.json"
+
+
+def check_storable(table: Table) -> None:
+    """Refuse, before any work, what Zarr has no place for."""
+    for name, each in table.fields.items():
+        if name in ("", ".", "..", METADATA) or any(c in name for c in "/\\\0"):
+            raise DatasetError(f"{name!r} cannot name a Zarr array. Rename the variable.")
+        dtype = each.column.dtype
+        if dtype.kind not in "biufcmMT" or dtype.char in "gG":
+            raise DatasetError(
+                f"{name!r} has dtype {dtype}, which Zarr has no registered type for. Convert it "
+                "with astype, give each field a variable of its own, or drop it."
+            )
+
+
+def content_checksum(arrays: Mapping[str, tuple[Sequence[str], Layout, Sequence[Receipt]]]) -> str:
+    """A digest of every stored array's name, dimensions, shape, dtype and values."""
+    described = {
+        name: [dims, layout.shape, _type_name(layout), [receipt.digest for receipt in receipts]]
+        for name, (dims, layout, receipts) in arrays.items()
+    }
+    text = json.dumps(described, sort_keys=True, separators=(",", ":"))
+    return "sha256:" + hashlib.sha256(text.encode()).hexdigest()
+
+
+def describe(
+    table: Table,
+    layouts: Mapping[str, Layout],
+    receipts: Mapping[str, Sequence[Receipt]],
+    sources: list[dict[str, Any]],
+    record: Mapping[str, Any],
+) -> dict[str, bytes]:
+    """Every metadata file by name. `record` is added to the `lazyds` attribute."""
+    # Imported here, since only a build needs it and it takes a while.
+    import zarr
+
+    fields = all_fields(table)
+    files: dict[str, Any] = {}
+    store = zarr.storage.MemoryStore(files)
+    attrs, exact_attrs = to_stored(table.attrs, reserved=CACHE_ATTRS)
+    variables: dict[str, Any] = {}
+    with warnings.catch_warnings():
+        # zarr warns that consolidated metadata is not yet in its specification.
+        warnings.simplefilter("ignore")
+        group = zarr.create_group(store, zarr_format=3)
+        for name, each in fields.items():
+            stored, exact = to_stored(each.attrs)
+            group.create_array(name, attributes=stored, **_array(each, layouts.get(name)))
+            variables[name] = {"is_coord": each.is_coord, "exact_attrs": exact}
+            if name in layouts:
+                variables[name]["shards"] = [list(receipt) for receipt in receipts[name]]
+        if coords := [name for name, each in fields.items() if each.is_coord]:
+            attrs["coordinates"] = " ".join(coords)
+        arrays = {name: (fields[name].dims, layouts[name], receipts[name]) for name in layouts}
+        attrs["data_keys"] = sorted(n for n, each in table.fields.items() if not each.is_coord)
+        attrs["sources"] = sources
+        attrs["checksum"] = content_checksum(arrays)
+        attrs["lazyds"] = {
+            "format": FORMAT,
+            **record,
+            "created": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            "exact_attrs": exact_attrs,
+            "variables": variables,
+        }
+        group.update_attributes(attrs)
+        zarr.consolidate_metadata(store, zarr_format=3)
+    return {name: buffer.to_bytes() for name, buffer in files.items()}
+
+
+def write_metadata(store: Store, files: Mapping[str, bytes]) -> None:
+    """Write the root's last, once all else is durable: nothing opens without it."""
+    for name in files.keys() - {METADATA}:
+        write(store, name, files[name])
+    store.sync()
+    write(store, METADATA, files[METADATA])
+    store.sync()
+
+
+def _array(field: Field, layout: Layout | None) -> dict[str, Any]:
+    from zarr import codecs
+
+    options: dict[str, Any] = {
+        "shape": field.column.shape,
+        "dimension_names": field.dims,
+        "chunk_key_encoding": {"name": "default", "separator": "."},
+        "filters": None,
+    }
+    if layout is None:
+        # An origin id is the same in every row, so it is the fill value of an array with no shards.
+        assert isinstance(field.column, Constant)
+        options["fill_value"] = field.column.value
+        layout = Layout.plan(field.column.shape, field.column.dtype, None)
+    rest = tuple(max(1, size) for size in layout.shape[1:])
+    compressors = [codecs.ZstdCodec(level=ZSTD_LEVEL)] if layout.compression else []
+    return options | {
+        "dtype": str if layout.is_text else layout.dtype,
+        "chunks": (layout.chunk_rows, *rest) if layout.shape else (),
+        "shards": (layout.shard_rows, *rest) if layout.shape else None,
+        "serializer": codecs.VLenUTF8Codec()
+        if layout.is_text
+        else codecs.BytesCodec(endian="little"),
+        "compressors": [*compressors, codecs.Crc32cCodec()],
+    }
+
+
+def _type_name(layout: Layout) -> str:
+    return "string" if layout.is_text else layout.dtype.name

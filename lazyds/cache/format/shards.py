@@ -1,0 +1,179 @@
+"""The bytes of a shard, in Zarr's `sharding_indexed` format. No other module knows them.
+
+    chunk, CRC32C, chunk, CRC32C, ..., digest, index, CRC32C
+
+The 16-byte digest of the shard's values lies in space that the index does not point at, which
+Zarr allows. It tells a shard from another of the same size, which no CRC can. A scalar cannot be
+sharded, and is one chunk alone.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import google_crc32c
+import numcodecs
+import numpy as np
+import xxhash
+
+from lazyds.cache.format.layout import Layout
+from lazyds.model.column import SLAB_BYTES, Array, Column
+from lazyds.model.runs import Rows
+from lazyds.storage.store import Store, Write
+
+CRC_BYTES = 4
+ZSTD_LEVEL = 3
+_DIGEST_BYTES = 16
+_BLOCK_BYTES = 2 << 20
+_ABSENT = 2**64 - 1
+
+
+class Receipt(NamedTuple):
+    """What the manifest records of one shard."""
+
+    digest: str
+    size: int
+
+
+class DamageError(Exception):
+    """What is wrong with a shard. Whoever catches it knows which shard that is."""
+
+
+def write_shard(store: Store, layout: Layout, shard: int, rows: Column) -> Receipt:
+    """Write a shard from a column of just its rows, in bounded memory."""
+    digest, size = xxhash.xxh3_128(), 0
+    index = np.full((layout.chunks_per_shard, 2), _ABSENT, "<u8")
+    compressor = numcodecs.Zstd(ZSTD_LEVEL) if layout.compression else None
+    with store.writing(layout.file_name(shard)) as put:
+        blocks = _Blocks(put)
+        for number, payload in enumerate(_payloads(layout, rows)):
+            digest.update(payload.data)
+            if compressor:
+                payload = np.frombuffer(compressor.encode(payload), np.uint8)
+            index[number] = size, len(payload) + CRC_BYTES
+            size += len(payload) + CRC_BYTES
+            blocks.add(payload.data)
+            blocks.add(_crc(payload))
+        if layout.shape:
+            blocks.add(digest.digest() + index.tobytes() + _crc(index.view(np.uint8).reshape(-1)))
+        blocks.flush()
+    return Receipt(digest.hexdigest(), size + footer_bytes(layout))
+
+
+class _Blocks:
+    """Writes whole, aligned blocks. Linux caches those as huge pages, which are cheap to map."""
+
+    def __init__(self, put: Write) -> None:
+        self.put, self.block, self.used = put, np.empty(_BLOCK_BYTES, np.uint8).data, 0
+
+    def add(self, piece: bytes | memoryview) -> None:
+        while len(piece):
+            size = min(len(piece), _BLOCK_BYTES - self.used)
+            self.block[self.used : self.used + size] = piece[:size]
+            piece, self.used = piece[size:], self.used + size
+            if self.used == _BLOCK_BYTES:
+                self.flush()
+
+    def flush(self) -> None:
+        self.put(self.block[: self.used])
+        self.used = 0
+
+
+def _payloads(layout: Layout, rows: Column) -> Iterator[Array]:
+    """Each chunk's values as bytes. Zarr wants the last padded to the full size."""
+    length, size = len(rows) if layout.shape else 1, layout.chunk_rows
+    wanted = max(SLAB_BYTES // layout.row_bytes, 1)
+    # Reading less than a source's own block would decode that block again and again.
+    if rows.block_rows and rows.block_rows * layout.row_bytes <= 16 * SLAB_BYTES:
+        wanted = max(wanted, rows.block_rows)
+    step = -(-wanted // size) * size
+    for start in range(0, length, step):
+        slab = rows.read(start, min(start + step, length)) if layout.shape else rows.load()[None]
+        for begin in range(0, len(slab), size):
+            chunk = slab[begin : begin + size]
+            if len(chunk) < size:
+                padding = np.zeros((size - len(chunk), *chunk.shape[1:]), chunk.dtype)
+                chunk = np.concatenate([chunk, padding])
+            if layout.is_text:
+                packed = numcodecs.VLenUTF8().encode(chunk.astype(object).reshape(-1))
+                yield np.frombuffer(packed, np.uint8)
+            else:
+                yield chunk.astype(_stored(layout), copy=False).reshape(-1).view(np.uint8)
+
+
+def footer_bytes(layout: Layout) -> int:
+    """The size of all that follows a shard's last chunk."""
+    return _DIGEST_BYTES + 16 * layout.chunks_per_shard + CRC_BYTES if layout.shape else 0
+
+
+def read_footer(layout: Layout, shard: int, footer: Array, receipt: Receipt) -> Rows:
+    """Where each chunk starts, and then where the last ends."""
+    if len(footer) != footer_bytes(layout):
+        raise DamageError("it is cut short")
+    if not layout.shape:
+        return np.array([0, receipt.size])
+    index = checked(footer[_DIGEST_BYTES:], "its index").view("<u8").reshape(-1, 2)
+    if footer[:_DIGEST_BYTES].tobytes().hex() != receipt.digest:
+        raise DamageError("its digest is not the one in the cache's metadata")
+    starts = index[: layout.chunks_in(shard), 0].astype(np.int64)
+    return np.append(starts, receipt.size - len(footer))
+
+
+def checked(stored: Array, what: str = "a chunk") -> Array:
+    """Some bytes without their trailing CRC32C, which must match."""
+    if len(stored) < CRC_BYTES or _crc(stored[:-CRC_BYTES]) != stored[-CRC_BYTES:].tobytes():
+        raise DamageError(f"{what} fails its CRC32C check")
+    return stored[:-CRC_BYTES]
+
+
+def failing(chunks: list[Array], crcs: Array) -> Rows:
+    """Which of many chunks do not match their stored CRCs, given as rows of bytes."""
+    found = np.fromiter(map(google_crc32c.value, chunks), np.uint32, len(chunks))
+    return np.flatnonzero(found != crcs.reshape(-1).view("<u4"))
+
+
+def unpack_chunk(layout: Layout, stored: Array) -> Array:
+    """A stored chunk's values as bytes: checked, and decompressed."""
+    payload = checked(stored)
+    if layout.compression:
+        return np.frombuffer(numcodecs.Zstd().decode(payload), np.uint8)
+    return payload
+
+
+def decode_chunk(layout: Layout, stored: Array) -> Array:
+    """A stored chunk's rows, as `str` objects if they are text. It may be read-only."""
+    payload = unpack_chunk(layout, stored)
+    values = (
+        numcodecs.VLenUTF8().decode(payload) if layout.is_text else payload.view(_stored(layout))
+    )
+    return np.asarray(values).reshape(layout.chunk_rows, *layout.shape[1:])
+
+
+def audit_shard(store: Store, layout: Layout, shard: int, receipt: Receipt | None) -> Receipt:
+    """Reread a whole shard against its receipt or, without one, against its own digest."""
+    try:
+        content = np.frombuffer(store.read(layout.file_name(shard)), np.uint8)
+    except FileNotFoundError:
+        raise DamageError("it is missing") from None
+    footer = content[max(0, len(content) - footer_bytes(layout)) :]
+    receipt = receipt or Receipt(footer[:_DIGEST_BYTES].tobytes().hex(), len(content))
+    check_size(len(content), receipt)
+    edges, digest = read_footer(layout, shard, footer, receipt).tolist(), xxhash.xxh3_128()
+    for begin, end in itertools.pairwise(edges):
+        digest.update(unpack_chunk(layout, content[begin:end]).data)
+    if digest.hexdigest() != receipt.digest:
+        raise DamageError("its values do not match their digest")
+    return receipt
+
+
+def check_size(size: int, receipt: Receipt) -> None:
+    if size != receipt.size:
+        raise DamageError(f"it has {size} bytes, not {receipt.size}")
+
+
+def _crc(payload: Array) -> bytes:
+    return int(google_crc32c.value(payload)).to_bytes(CRC_BYTES, "little")
+
+
+def _stored(layout: Layout) -> np.dtype[np.generic]:
+    return layout.dtype.newbyteorder("<")

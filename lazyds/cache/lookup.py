@@ -1,0 +1,151 @@
+"""Deciding between a hit and a build."""
+
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from lazyds.cache.entry import (
+    FOLDER_NAME,
+    Entry,
+    Recipe,
+    entry_for,
+)
+from lazyds.cache.format.layout import Compression
+from lazyds.cache.format.metadata import check_storable
+from lazyds.cache.read.finished_build import NewerFormatError, Stored
+from lazyds.cache.write.build import Plan, build
+from lazyds.errors import CacheError, warn
+from lazyds.model.table import Table
+from lazyds.progress import printable
+from lazyds.storage.stages import working_in
+from lazyds.storage.store import Store
+from lazyds.storage.urls import slug
+
+logger = logging.getLogger("lazyds")
+
+
+@dataclass(frozen=True)
+class Want:
+    """A cache that is wanted in the cache folder `root`.
+
+    Attributes:
+        agrees: Recomputes a sample and compares it, where the key may miss an edit to some code.
+    """
+
+    root: Store
+    recipe: Recipe
+    force: bool = False
+    agrees: Callable[[Stored], bool] | None = None
+
+    def find(self) -> tuple[Stored | None, str]:
+        """The cache if it can be trusted, and in words why or why not."""
+        found, reason = look_up(self.root, self.recipe)
+        if found and self.agrees and not self.agrees(found):
+            found, reason = None, "a sample that was computed again differs from the cache"
+            warn(
+                f"Building {self.recipe.name} again: {reason}. Code that it calls has changed, or "
+                "is not deterministic. If the latter, pass version=, which skips this check."
+            )
+        if found:
+            logger.info("Reusing %s: %s", found.store.location, reason)
+        return found, reason
+
+    def obtain(
+        self,
+        make: Callable[[], Table],
+        compression: Compression = None,
+        shard_bytes: int | None = None,
+    ) -> Stored:
+        """Find the cache, or wait for whoever is building it, or store what `make` gives."""
+        name, entry = self.recipe.name, entry_for(self.root, self.recipe)
+        before = entry.pointer()
+        found, reason = (None, "it was forced") if self.force else self.find()
+        if found:
+            return found
+        with working_in(entry.store, f"building {name}"):
+            if not self.force:
+                entry.recover()
+            if (latest := entry.pointer()) != before:
+                # Another process built it while this one waited, which does for `force` too.
+                found, reason = self.find()
+                if found:
+                    return found
+            logger.info("Building %s: %s", printable(name), printable(reason))
+            table = make()
+            check_storable(table)
+            plan = Plan(
+                table,
+                self.recipe,
+                compression,
+                shard_bytes,
+                reason,
+                resume=not self.force,
+                distrust=self.agrees is not None,
+            )
+            return build(entry, plan, latest)
+
+
+def look_up(root: Store, recipe: Recipe) -> tuple[Stored | None, str]:
+    """The cache for a recipe if it is there and whole, and in words why or why not."""
+    entry = entry_for(root, recipe)
+    try:
+        found = entry.current()
+    except NewerFormatError:
+        raise
+    except CacheError:
+        return None, "its metadata is damaged"
+    if found is None:
+        return None, _difference(root, recipe)
+    if found.record["key"] != recipe.key:
+        return None, "its folder holds another dataset's build"
+    # A web server need not list its folders. Reads there still raise on a missing shard.
+    if not root.location.startswith("http") and (missing := found.missing_shards()):
+        return None, f"its shard {missing[0]} is missing"
+    return found, "source, keys and options are unchanged"
+
+
+def _difference(root: Store, recipe: Recipe) -> str:
+    """How a recipe differs from the nearest cache of the same name."""
+    candidates: list[list[str]] = []
+    for folder in root.names():
+        match = FOLDER_NAME.fullmatch(folder)
+        if match and match["name"] == slug(recipe.name):
+            try:
+                other = Entry(root.child(folder)).current()
+            except (CacheError, PermissionError):
+                continue
+            if other and _comparable(other.record["parts"], recipe.parts):
+                candidates.append(_changes(other.record["parts"], recipe.parts))
+    nearest = sorted(candidates, key=len)
+    return next(("; ".join(each) for each in nearest if each), "no cache of it exists yet")
+
+
+def _comparable(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """Whether one could be an earlier form of the other. A source's derivations share a name."""
+    if "computation" in new:
+        return bool(old["content"] == new["content"] or old["keys"] == new["keys"])
+    return bool(old["options"].get("source") == new["options"].get("source"))
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    new = json.loads(json.dumps(new))
+    changes = []
+    if old["content"] != new["content"]:
+        changes.append("source changed")
+    if old.get("revision") != new.get("revision"):
+        changes.append("its reader was revised")
+    if old["keys"] != new["keys"]:
+        changes.append(f"keys differ ({_brief(old['keys'] or 'all', new['keys'] or 'all')})")
+    for name in sorted(old["options"].keys() | new["options"].keys()):
+        if (was := old["options"].get(name)) != (now := new["options"].get(name)):
+            changes.append(f"option {name} differs ({_brief(was, now)})")
+    if not changes and old.get("computation") != new.get("computation"):
+        changes.append("rows, attrs or computation differ")
+    return changes
+
+
+def _brief(was: object, now: object) -> str:
+    texts = [text if len(text) <= 60 else text[:57] + "..." for text in map(str, (was, now))]
+    return "was {}, now {}".format(*texts)

@@ -1,0 +1,224 @@
+"""Reading an uncompressed variable from a disk as fast as memory: map the shards, and gather.
+
+All of a process's maps lie in one address space. So one look-up gives each row's address, and one
+NumPy call then copies a whole batch, however many shards it spans.
+"""
+
+import contextlib
+import mmap
+import os
+import sys
+import weakref
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from lazyds.cache.format import shards
+from lazyds.cache.format.layout import Layout
+from lazyds.cache.format.shards import Receipt
+from lazyds.cache.read.paging import Paging, disk_activity, will_need
+from lazyds.cache.read.ranges import Chunked
+from lazyds.model.column import Array
+from lazyds.model.runs import Rows, cut_runs, offsets_of
+from lazyds.storage.store import LocalStore
+
+# For runs past this length, a Python loop costs little beside the copying.
+_LOOP_ROWS = 64
+# Linux allows a process 65,530 maps of all kinds.
+_MOST_MAPS = 16384
+# For rows past this size, a Python loop costs little beside the copying.
+_LOOP_BYTES = 256 << 10
+_open_maps: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
+
+
+def _map(descriptor: int) -> mmap.mmap:
+    if sys.platform != "win32" and sys.version_info >= (3, 13):
+        return mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ, trackfd=False)
+    return mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+
+
+def _most_maps() -> int:
+    if sys.platform != "win32" and sys.version_info < (3, 13):
+        import resource
+
+        # Each map holds a file descriptor. A negative limit is none.
+        if (files := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) > 0:
+            return min(_MOST_MAPS, files // 4)
+    return _MOST_MAPS
+
+
+class Maps:
+    """One process's maps of one variable. Threads may race to fill it: all write equal values.
+
+    Attributes:
+        addresses: Where in memory each chunk is, or zero while its shard is not mapped.
+        checked: Whether each chunk has passed its CRC check.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self.chunk_bytes = layout, layout.chunk_rows * layout.row_bytes
+        self.addresses = np.zeros(-(-layout.rows // layout.chunk_rows), np.int64)
+        self.checked = np.zeros(len(self.addresses), bool)
+        self._paging = Paging(layout.rows * layout.row_bytes)
+        self._shards: dict[int, tuple[mmap.mmap, Array, int]] = {}
+        self._span: tuple[int, int, Array] | None = None
+
+    def has_room(self) -> bool:
+        # Small variables get room of their own, so that a large one cannot crowd them out.
+        return len(_open_maps) < _most_maps() * (1.5 if self.layout.shards <= 2 else 1)
+
+    def add(self, shard: int, path: str, receipt: Receipt) -> None:
+        """Map a shard, if its size and its footer are as its receipt says."""
+        layout = self.layout
+        with open(path, "rb", buffering=0) as file:
+            shards.check_size(os.fstat(file.fileno()).st_size, receipt)
+            mapping = _map(file.fileno())
+        self._paging.advise(mapping)
+        content = np.frombuffer(mapping, np.uint8)
+        edges = shards.read_footer(layout, shard, content[-shards.footer_bytes(layout) :], receipt)
+        # No address may lie outside the map, whatever the metadata claims.
+        if edges[0] or (np.diff(edges) != self.chunk_bytes + shards.CRC_BYTES).any():
+            raise shards.DamageError("its chunks are not of the size that the metadata says")
+        _open_maps.add(mapping)
+        # Of two threads' maps of one shard, the addresses must only ever be in the one kept.
+        address = self._shards.setdefault(shard, (mapping, content, content.ctypes.data))[2]
+        self.addresses[shard * layout.chunks_per_shard :][: len(edges) - 1] = address + edges[:-1]
+
+    @contextlib.contextmanager
+    def reading(self, numbers: Rows) -> Iterator[None]:
+        """Around a read of some chunks: have them fetched well, if reads are going to the disk."""
+        paging, before = self._paging, disk_activity()
+        if paging.cold:
+            used = int(np.count_nonzero(self.checked)) * self.chunk_bytes
+            paging.review(used, (mapping for mapping, _, _ in list(self._shards.values())))
+        if paging.cold and not paging.in_bulk:
+            for number in np.unique(numbers).tolist():
+                mapping, _, start = self._shards[number // self.layout.chunks_per_shard]
+                offset = int(self.addresses[number]) - start
+                will_need(mapping, offset, self.chunk_bytes + shards.CRC_BYTES)
+        yield
+        paging.cold = disk_activity() != before
+
+    def gather(self, addresses: Rows, size: int) -> Array:
+        """A row of `size` bytes from each address."""
+        low, span = self._spanned()
+        count = len(span) - size + 1
+        if size > _LOOP_BYTES or count * size >= 2**62:
+            return self.copy(addresses, np.full(len(addresses), size)).reshape(-1, size)
+        # A row starts at every byte of these views. NumPy copies opaque items with less overhead,
+        # but for a batch of them it keeps the GIL.
+        rows: Array
+        if size < 1024:
+            rows = np.ndarray((count,), f"V{size}", span, strides=(1,))
+        else:
+            rows = np.ndarray((count, size), np.uint8, span, strides=(1, 1))
+        return rows[addresses - low].view(np.uint8).reshape(-1, size)
+
+    def copy(self, addresses: Rows, sizes: Rows) -> Array:
+        """Stretches of bytes, end to end."""
+        (low, span), edges = self._spanned(), offsets_of(sizes).tolist()
+        out = np.empty(edges[-1], np.uint8)
+        for start, begin, end in zip((addresses - low).tolist(), edges, edges[1:], strict=False):
+            out[begin:end] = span[start : start + end - begin]
+        return out
+
+    def views(self, addresses: Rows, size: int) -> list[Array]:
+        """The `size` bytes at each address, read-only and not copied."""
+        low, span = self._spanned()
+        return [span[at : at + size] for at in (addresses - low).tolist()]
+
+    def _spanned(self) -> tuple[int, Array]:
+        """The lowest mapped address, and a view of bytes from there to the end of the last map.
+
+        The view also covers whatever lies between the maps, and to read that kills the
+        process. So it never leaves this class.
+        """
+        span = self._span
+        if span is None or span[0] != len(self._shards):
+            mapped = list(self._shards.values())
+            _, first, low = min(mapped, key=lambda each: each[2])
+            high = max(address + len(content) for _, content, address in mapped)
+            span = self._span = len(mapped), low, as_strided(first, (high - low,), writeable=False)
+        return span[1], span[2]
+
+
+class Mapped(Chunked):
+    """Shuffled reads go through maps. Stretches are read as files, which holds nothing open."""
+
+    store: LocalStore
+
+    def release(self) -> None:
+        super().release()
+        self.__dict__.pop("_maps", None)
+
+    @cached_property
+    def _maps(self) -> Maps:
+        return Maps(self.layout)
+
+    def take(self, rows: Rows) -> Array:
+        size, row_bytes = self.layout.chunk_rows, self.layout.row_bytes
+        if not (len(rows) and row_bytes):
+            return self.empty(len(rows))
+        maps, numbers = self._maps, rows // size
+        starts = self._map(maps, numbers)
+        if not starts.all():
+            out, mapped = self.empty(len(rows)), starts != 0
+            out[~mapped] = super().take(rows[~mapped])
+            out[mapped] = self.take(rows[mapped])
+            return out
+        with maps.reading(numbers):
+            copies = maps.gather(starts + (rows - numbers * size) * row_bytes, row_bytes)
+            self._check(maps, numbers, copies if size == 1 else None)
+        return copies.view(self.dtype).reshape(len(rows), *self.shape[1:])
+
+    def runs(self, starts: Rows, counts: Rows) -> Array:
+        maps, row_bytes = self._maps, self.layout.row_bytes
+        numbers, within, lengths = cut_runs(self.layout.chunk_rows, starts, counts)
+        if not (len(numbers) and row_bytes and (addresses := self._map(maps, numbers)).all()):
+            return super().runs(starts, counts)
+        addresses, sizes = addresses + within * row_bytes, lengths * row_bytes
+        with maps.reading(numbers):
+            if lengths.sum() > _LOOP_ROWS * len(lengths):
+                copies = maps.copy(addresses, sizes)
+            else:
+                offsets = offsets_of(sizes)
+                each_row = np.repeat(addresses - offsets[:-1], lengths)
+                each_row += np.arange(0, offsets[-1], row_bytes)
+                copies = maps.gather(each_row, row_bytes)
+            self._check(maps, numbers)
+        return copies.view(self.dtype).reshape(-1, *self.shape[1:])
+
+    def _map(self, maps: Maps, numbers: Rows) -> Rows:
+        """The address of each chunk, or zero where there is no room to map its shard."""
+        addresses = maps.addresses[numbers]
+        if addresses.all():
+            return addresses
+        for shard in np.unique(numbers[addresses == 0] // self.layout.chunks_per_shard).tolist():
+            if not maps.has_room():
+                break
+            with self.blaming(shard):
+                path = self.store.path(self.layout.file_name(shard))
+                maps.add(shard, path, self.receipts[shard])
+        return maps.addresses[numbers]
+
+    def _check(self, maps: Maps, numbers: Rows, copies: Array | None = None) -> None:
+        """Check the chunks that are new to this process.
+
+        Where each is one row, its copy is checked: that is still in the processor's cache.
+        """
+        if maps.checked[numbers].all():
+            return
+        new, places = np.unique(numbers, return_index=True)
+        unchecked = ~maps.checked[new]
+        new, size = new[unchecked], maps.chunk_bytes
+        if copies is None:
+            chunks = maps.views(maps.addresses[new], size)
+        else:
+            chunks = [copies[place] for place in places[unchecked].tolist()]
+        stored = maps.gather(maps.addresses[new] + size, shards.CRC_BYTES)
+        for number in new[shards.failing(chunks, stored)].tolist():
+            with self.blaming(number // self.layout.chunks_per_shard):
+                raise shards.DamageError("a chunk fails its CRC32C check")
+        maps.checked[new] = True

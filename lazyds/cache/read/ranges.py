@@ -1,0 +1,192 @@
+"""Reading a stored variable by ranges of bytes, from any store and with any codec."""
+
+import contextlib
+import itertools
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from lazyds.cache.format import shards
+from lazyds.cache.format.layout import Layout
+from lazyds.cache.format.shards import DamageError, Receipt
+from lazyds.cache.read.shard_copies import Mirror
+from lazyds.errors import CacheError
+from lazyds.model.column import TEXT, Array, Column, Stretch
+from lazyds.model.runs import Rows, cut_runs, group_by, offsets_of
+from lazyds.storage.store import Store
+
+# How much is fetched before any of it is decoded and let go.
+_FETCH_BYTES = 32 << 20
+# Requests of this size keep several connections busy, and are not dominated by their latency.
+_REQUEST_BYTES = 4 << 20
+# A variable this small, such as a label, keeps its decoded chunks: each batch needs most of them.
+_SMALL_BYTES = 64 << 20
+_KEPT_BYTES = 256 << 20
+
+
+class Chunked(Column):
+    """A stored variable. Each read fetches, checks and decodes each chunk that it needs once."""
+
+    def __init__(
+        self,
+        store: Store,
+        layout: Layout,
+        receipts: Mapping[int, Receipt],
+        mirror: Mirror | None = None,
+    ) -> None:
+        self.store, self.layout, self.receipts, self.mirror = store, layout, receipts, mirror
+        self.shape, self.dtype, self.grain = layout.shape, layout.dtype, layout.chunk_rows
+        self.release()
+
+    def release(self) -> None:
+        self._edges: dict[int, Rows] = {}
+        self._kept: dict[int, Any] = {}
+        self._kept_bytes = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.store, self.layout, self.receipts, self.mirror)
+
+    def part(self, start: int, stop: int) -> Column:
+        size = self.layout.shard_rows
+        needed = range(start // size, min(-(-stop // size), self.layout.shards))
+        receipts = {shard: self.receipts[shard] for shard in needed}
+        return Stretch(Chunked(self.store, self.layout, receipts, self.mirror), start, stop)
+
+    def load(self) -> Array:
+        if self.shape:
+            return super().load()
+        ((_, chunk),) = self._chunks([0])
+        return np.array(chunk[0], self.dtype)
+
+    def read(self, start: int, stop: int) -> Array:
+        out, size = self.empty(stop - start), self.layout.chunk_rows
+        if out.size:
+            for number, chunk in self._chunks(range(start // size, (stop - 1) // size + 1)):
+                begin, end = max(start, number * size), min(stop, (number + 1) * size)
+                out[begin - start : end - start] = chunk[begin - number * size :][: end - begin]
+        return out
+
+    def take(self, rows: Rows) -> Array:
+        out = self.empty(len(rows))
+        if not out.size:
+            return out
+        numbers, within = np.divmod(rows, self.layout.chunk_rows)
+        if self.layout.is_text and len(self.shape) == 1:
+            return self._take_text(numbers.tolist(), within.tolist())
+        groups = dict(group_by(numbers))
+        for number, chunk in self._recurring(groups):
+            at = groups[number]
+            out[at] = chunk if len(chunk) == 1 else chunk[within[at]]
+        return out
+
+    def long_runs(self, starts: Rows, counts: Rows) -> Array:
+        numbers, within, lengths = cut_runs(self.layout.chunk_rows, starts, counts)
+        offsets, groups = offsets_of(lengths), dict(group_by(numbers))
+        out = self.empty(int(offsets[-1]))
+        for number, chunk in self._recurring(groups) if out.size else ():
+            for piece in groups[number].tolist():
+                out[offsets[piece] : offsets[piece + 1]] = chunk[within[piece] :][: lengths[piece]]
+        return out
+
+    @contextlib.contextmanager
+    def blaming(self, shard: int) -> Iterator[None]:
+        """Turn what is wrong with a shard into an error that names it."""
+        try:
+            yield
+        except (DamageError, FileNotFoundError) as error:
+            raise self._damaged(self.layout.file_name(shard), error) from None
+
+    def _damaged(self, name: str, error: Exception) -> CacheError:
+        cause = error if isinstance(error, DamageError) else "it is missing"
+        return CacheError(
+            f"The shard {self.store.location}/{name} cannot be read: {cause}. Build the cache "
+            "again with materialize(..., force=True), or copy it again."
+        )
+
+    def _take_text(self, numbers: list[int], within: list[int]) -> Array:
+        # Kept as one string and its offsets, a chunk takes a third of the room of its strings.
+        chunks = {number: self._kept.get(number) for number in numbers}
+        for number, texts in self._chunks(sorted(n for n, kept in chunks.items() if kept is None)):
+            edges = array("q", itertools.accumulate(map(len, texts), initial=0))
+            chunks[number] = "".join(texts), edges
+            self._keep(number, chunks[number], edges[-1] + 8 * len(edges))
+        picked = []
+        for number, row in zip(numbers, within, strict=True):
+            joined, edges = chunks[number]  # type: ignore[misc]
+            picked.append(joined[edges[row] : edges[row + 1]])
+        return np.array(picked, TEXT)
+
+    def _recurring(self, numbers: Iterable[int]) -> Iterator[tuple[int, Array]]:
+        """Like `_chunks`, for reads that are likely to want the same chunks again."""
+        if self.nbytes > _SMALL_BYTES or self.layout.is_text:
+            yield from self._chunks(numbers)
+            return
+        known = {number: self._kept.get(number) for number in numbers}
+        yield from ((number, chunk) for number, chunk in known.items() if chunk is not None)
+        for number, chunk in self._chunks(n for n, chunk in known.items() if chunk is None):
+            self._keep(number, chunk.copy(), chunk.nbytes)
+            yield number, chunk
+
+    def _keep(self, number: int, chunk: object, size: int) -> None:
+        # Nothing is evicted: under a shuffle no chunk is likelier to be next than another.
+        if self._kept_bytes + size <= _KEPT_BYTES:
+            self._kept[number] = chunk
+            self._kept_bytes += size
+
+    def _chunks(self, numbers: Iterable[int]) -> Iterator[tuple[int, Array]]:
+        """Some chunks, given in ascending order, decoded."""
+        step = max(1, _FETCH_BYTES // (self.layout.chunk_rows * self.layout.row_bytes))
+        remaining = iter(numbers)
+        while batch := list(itertools.islice(remaining, step)):
+            try:
+                yield from self._decode(batch)
+            except CacheError:
+                # The fault may be in a local copy, and not in the cache.
+                if not (self.mirror and self.mirror.discard(self.store)):
+                    raise
+                yield from self._decode(batch)
+
+    def _decode(self, numbers: list[int]) -> Iterator[tuple[int, Array]]:
+        layout, per_shard = self.layout, self.layout.chunks_per_shard
+        edges = self._edges_of(sorted({number // per_shard for number in numbers}))
+        # Each request is a shard, a first chunk in it, and the chunk after the last.
+        requests: list[list[int]] = []
+        for number in numbers:
+            shard, chunk = divmod(number, per_shard)
+            last = requests[-1] if requests else [-1, 0, 0]
+            adjacent = last[0] == shard and last[2] == chunk
+            if adjacent and edges[shard][chunk] - edges[shard][last[1]] < _REQUEST_BYTES:
+                last[2] += 1
+            else:
+                requests.append([shard, chunk, chunk + 1])
+        pieces = self._fetch([(s, int(edges[s][a]), int(edges[s][b])) for s, a, b in requests])
+        for (shard, first, stop), piece in zip(requests, pieces, strict=True):
+            cuts = (edges[shard][first : stop + 1] - edges[shard][first]).tolist()
+            with self.blaming(shard):
+                for chunk, (begin, end) in enumerate(itertools.pairwise(cuts), first):
+                    yield shard * per_shard + chunk, shards.decode_chunk(layout, piece[begin:end])
+
+    def _edges_of(self, wanted: list[int]) -> dict[int, Rows]:
+        edges, size = self._edges, shards.footer_bytes(self.layout)
+        new = [shard for shard in wanted if shard not in edges]
+        ends = [(s, self.receipts[s].size - size, self.receipts[s].size) for s in new]
+        footers = self._fetch(ends) if size else [np.empty(0, np.uint8)] * len(new)
+        for shard, footer in zip(new, footers, strict=True):
+            with self.blaming(shard):
+                edges[shard] = shards.read_footer(self.layout, shard, footer, self.receipts[shard])
+        return edges
+
+    def _fetch(self, ranges: list[tuple[int, int, int]]) -> list[Array]:
+        named = [(self.layout.file_name(shard), start, stop) for shard, start, stop in ranges]
+        try:
+            if self.mirror:
+                sizes = {self.layout.file_name(s): self.receipts[s].size for s, _, _ in ranges}
+                pieces = self.mirror.read_ranges(self.store, named, sizes)
+            else:
+                pieces = self.store.read_ranges(named)
+        except FileNotFoundError as error:
+            name = str(error.filename).replace("\\", "/").rpartition("/")[2]
+            raise self._damaged(name, error) from None
+        return [np.frombuffer(piece, np.uint8) for piece in pieces]

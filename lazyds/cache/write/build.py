@@ -1,0 +1,213 @@
+"""Building a cache: write a private folder, make it durable, then publish it in one step."""
+
+import contextlib
+import logging
+import math
+import os
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numcodecs
+import numpy as np
+
+from lazyds.cache.entry import POINTER, Entry, Recipe, new_build_id
+from lazyds.cache.format.layout import Compression, Layout
+from lazyds.cache.format.metadata import describe, write_metadata
+from lazyds.cache.format.shards import Receipt
+from lazyds.cache.read.finished_build import Stored
+from lazyds.cache.write.tasks import Work, audit, run
+from lazyds.errors import CacheError, DatasetError, LazydsError
+from lazyds.model.table import Table
+from lazyds.progress import format_bytes, progress
+from lazyds.storage.stages import NO_ROOM, unwritable
+from lazyds.storage.store import TEMPORARY_SUFFIX, LocalStore, Store
+
+logger = logging.getLogger("lazyds")
+
+_STAGING = f"blocks{TEMPORARY_SUFFIX}"
+Shard = tuple[str, int]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One build to do.
+
+    Attributes:
+        reason: Why it is built, in words.
+        resume: Whether shards that a dead build finished may be kept.
+        distrust: Whether the key may miss an edit to the code that computes the values.
+    """
+
+    table: Table
+    recipe: Recipe
+    compression: Compression
+    shard_bytes: int | None
+    reason: str
+    resume: bool
+    distrust: bool
+
+
+def build(entry: Entry, plan: Plan, before: str | None) -> Stored:
+    """Build, and publish in place of the build `before`.
+
+    The caller holds the entry's lease, though nothing here counts on that.
+    """
+    build_id = new_build_id()
+    # A pointer that makes no sense must be replaced too.
+    replacing = before is not None or (POINTER in entry.store.names() and not entry.pointer())
+    try:
+        _fill(entry, entry.store.child(build_id), plan)
+        if entry.pointer() == before:
+            entry.publish(build_id, replace=replacing)
+    except (OSError, LazydsError) as error:
+        # Had another process got there first, it might have taken this build's shards.
+        if entry.pointer() == before:
+            if isinstance(error, OSError) and error.errno in NO_ROOM:
+                raise unwritable(entry.store.location, error) from error
+            raise
+    for debris in _unfinished(entry) if entry.pointer() == build_id else [build_id]:
+        with contextlib.suppress(OSError):
+            entry.store.remove(debris)
+    published = entry.current()
+    if published is None:
+        raise CacheError(f"{entry.store.location} was pruned while it was being built. Try again.")
+    return published
+
+
+def _fill(entry: Entry, store: Store, plan: Plan) -> None:
+    table = _with_known_lengths(store, plan.table)
+    work = Work(dict(table.columns()))
+    layouts = {
+        name: Layout.plan(column.shape, column.dtype, plan.compression, plan.shard_bytes)
+        for name, column in work.columns.items()
+    }
+    # Shards of the same rows go together, so that a source is read from start to end once.
+    shards = [(name, number) for name, each in layouts.items() for number in range(each.shards)]
+    shards.sort(key=lambda shard: shard[1] / layouts[shard[0]].shards)
+    done = _adopt(entry, store, layouts, shards) if plan.resume else {}
+    if plan.distrust and not _reproducible(work, store, layouts, done):
+        done = {}
+    if done:
+        logger.info("Resuming with %d of %d shards finished", len(done), len(shards))
+    todo = [shard for shard in shards if shard not in done]
+    _check_space(store, work, layouts, todo)
+    with _watching(store, layouts, shards, f"Building {plan.recipe.name}"):
+        done.update(zip(todo, work.write(store, layouts, todo), strict=True))
+    store.remove(_STAGING)
+    _check_files(store, layouts, done)
+    receipts = {name: [done[name, n] for n in range(each.shards)] for name, each in layouts.items()}
+    recipe = plan.recipe
+    record = {
+        "name": recipe.name,
+        "key": recipe.key,
+        "parts": recipe.parts,
+        "lineage": recipe.lineage,
+        "reason": plan.reason,
+    }
+    write_metadata(store, describe(table, layouts, receipts, recipe.sources, record))
+
+
+def _with_known_lengths(store: Store, table: Table) -> Table:
+    """Stage each variable whose length only computing it can tell."""
+    fields = dict(table.fields)
+    for number, (name, each) in enumerate(table.fields.items()):
+        if any(map(math.isnan, each.column.shape[1:])):
+            raise DatasetError(
+                f"The rows of {name!r} are of unknown size. Call compute_chunk_sizes() on its "
+                "dask array."
+            )
+        if any(map(math.isnan, each.column.shape)):
+            staged = Work({name: each.column}).stage(store.child(f"{_STAGING}/{number}"), name)
+            fields[name] = replace(each, column=staged)
+    return replace(table, fields=fields)
+
+
+def _unfinished(entry: Entry) -> list[str]:
+    return [each for each in entry.builds() if not entry.is_finished(each)]
+
+
+def _adopt(
+    entry: Entry, store: Store, layouts: dict[str, Layout], shards: list[Shard]
+) -> dict[Shard, Receipt]:
+    """Take over the sound shards of dead builds, which had the same key and so the same source."""
+    names = {f"{name}/{layouts[name].file_name(number)}": (name, number) for name, number in shards}
+    own = os.path.basename(store.location)
+    taken: dict[Shard, None] = {}
+    for dead in _unfinished(entry):
+        if dead != own:
+            with contextlib.suppress(OSError):
+                for file in entry.store.child(dead).files().keys() & names.keys():
+                    entry.store.move(f"{dead}/{file}", f"{own}/{file}")
+                    taken[names[file]] = None
+                entry.store.remove(dead)
+    verdicts = run("audit-shard", ((audit, store.child(n), layouts[n], s, None) for n, s in taken))
+    return {s: v for s, v in zip(taken, verdicts, strict=True) if isinstance(v, Receipt)}
+
+
+def _reproducible(
+    work: Work, store: Store, layouts: dict[str, Layout], done: dict[Shard, Receipt]
+) -> bool:
+    """Whether today's code gives one adopted shard of each computed variable again."""
+    sample = list({name: (name, number) for name, number in done if name in work.arrays}.values())
+    return work.write(store, layouts, sample) == [done[shard] for shard in sample]
+
+
+def _check_space(store: Store, work: Work, layouts: dict[str, Layout], todo: list[Shard]) -> None:
+    free = store.free_bytes()
+    sizes = dict.fromkeys(layouts, 0.0)
+    for name, number in todo:
+        sizes[name] += layouts[name].raw_bytes(number)
+    if free is None or sum(sizes.values()) <= free:
+        return
+    for name, layout in layouts.items():
+        if layout.compression and layout.shards > 1 and not layout.is_text:
+            last = layout.rows - layout.chunk_rows
+            starts = np.linspace(0, last, 5).astype(np.int64)
+            sample = work.columns[name].runs(starts, np.full(5, layout.chunk_rows)).tobytes()
+            sizes[name] *= len(numcodecs.Zstd().encode(sample)) / len(sample)
+    if (needed := sum(sizes.values())) > free:
+        raise CacheError(
+            f"The cache needs about {format_bytes(needed)}, but {store.location} has only "
+            f"{format_bytes(free)} of free space. Free some (see `lazyds prune`), name another "
+            "cache_dir, or store fewer keys or smaller images."
+        )
+
+
+def _check_files(store: Store, layouts: dict[str, Layout], done: dict[Shard, Receipt]) -> None:
+    """Make sure that every shard is here, and clear away what killed workers left."""
+    files = store.files()
+    for (name, number), receipt in done.items():
+        file = f"{name}/{layouts[name].file_name(number)}"
+        if file not in files or files.pop(file).size != receipt.size:
+            raise CacheError(
+                f"The shard {store.location}/{file} was written, but is not there. Every dask "
+                "worker must see the same cache folder, and nothing may delete from it meanwhile."
+            )
+    for debris in files:
+        store.remove(debris)
+
+
+@contextlib.contextmanager
+def _watching(
+    store: Store, layouts: dict[str, Layout], shards: list[Shard], description: str
+) -> Iterator[None]:
+    """Report progress by watching shards appear, which works under any scheduler."""
+    sizes = {f"{n}/{layouts[n].file_name(s)}": layouts[n].raw_bytes(s) for n, s in shards}
+    seconds = (0.25 if isinstance(store, LocalStore) else 2) * (1 + len(sizes) / 500)
+    finished = threading.Event()
+    with progress(description, sum(sizes.values()), delay=0) as advance:
+
+        def watch() -> None:
+            while not finished.wait(seconds):
+                with contextlib.suppress(OSError, CacheError):
+                    advance(sum(sizes.pop(name, 0) for name in store.files()))
+
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            finished.set()
+            watcher.join()
+        advance(sum(sizes.values()))

@@ -1,0 +1,1 @@
+"""Tables as xarray datasets and dask arrays, and back."""

@@ -1,0 +1,178 @@
+"""Columns as dask arrays, and back."""
+
+import itertools
+import math
+import uuid
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import dask.array as da
+import dask.config
+import numpy as np
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import Alias, DataNode, Task
+from dask.utils import parse_bytes
+
+from lazyds.convert.columns import Computed, conform
+from lazyds.convert.graphs import merged
+from lazyds.model.column import Array, Column, ColumnView
+from lazyds.model.provenance import Provenance, token_of
+from lazyds.model.table import Table
+
+Chunks: TypeAlias = int | str | Mapping[str, Any]
+# Enough to keep a cluster busy, and few enough that the graph is instant to make.
+_MOST_BLOCKS = 2048
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Block:
+    """What one task reads: its own rows of a column, and which rows of what they are."""
+
+    part: Column
+    provenance: Provenance
+    start: int
+
+    def __dask_tokenize__(self) -> object:
+        return token_of(self.provenance), self.start, self.part.shape
+
+
+def read_block(block: Block) -> Array:
+    """The task at the bottom of every graph."""
+    return block.part.read(0, len(block.part)) if block.part.shape else block.part.load()
+
+
+def to_dask(column: Column, lengths: tuple[int, ...] | None = None) -> da.Array:
+    """A column as a dask array that keys can identify, with blocks of these numbers of rows."""
+    if isinstance(column, Computed):
+        array = column.array
+        return array if lengths is None else array.rechunk((lengths, *[-1] * (array.ndim - 1)))
+    provenance, lengths = column.provenance, auto_lengths([column]) if lengths is None else lengths
+    name = "lazyds-" + token_of((provenance, lengths))
+    layer = _layer(name, column)
+    if not column.shape:
+        layer[(name,)] = Task((name,), read_block, Block(column, provenance, 0))
+    for index, (start, stop) in enumerate(itertools.pairwise(np.cumsum((0, *lengths)).tolist())):
+        key = (name, index, *(0 for _ in column.shape[1:]))
+        layer[key] = Task(key, read_block, Block(column.part(start, stop), provenance, start))
+    chunks = (lengths, *((size,) for size in column.shape[1:])) if column.shape else ()
+    meta = np.empty((0,) * len(column.shape), column.dtype)
+    return da.Array(HighLevelGraph({name: layer}, {name: set()}), name, chunks, meta=meta)
+
+
+def computation_of(column: Column) -> da.Array:
+    """The whole computation behind a column that `uses_dask`, with no graph inside a task."""
+    if isinstance(column, ColumnView) and column.uses_dask:
+        array: da.Array = column.apply(*apart(map(computation_of, column.inputs)))
+        return array
+    array = to_dask(column)
+    if array.dtype == column.dtype:
+        return array
+    meta = np.empty((0,) * array.ndim, column.dtype)
+    array = array.map_blocks(conform, getattr(column, "name", ""), column.dtype, meta=meta)
+    return array
+
+
+def read_edges(column: Column, step: int) -> list[int]:
+    """Where to cut a pass over a column: at each `step`, or so that dask repeats no block."""
+    if column.uses_dask and len(column):
+        return [0, *itertools.accumulate(computation_of(column).chunks[0])]
+    return [*range(0, len(column), step), len(column)]
+
+
+def folded(view: ColumnView) -> Column:
+    """A view, as part of the graph of any edited input: nothing but that graph identifies one."""
+    for each in view.inputs:
+        if isinstance(each, Computed):
+            return Computed(view.apply(*apart(map(to_dask, view.inputs))), each.name)
+    return view
+
+
+def cut_rows(array: da.Array, column: Column, sizes: list[Any]) -> da.Array:
+    """A column's array with blocks along its later axes too. It still counts as untouched."""
+    if all(size == -1 for size in sizes):
+        return array
+    cut = array.rechunk((array.chunks[0], *sizes), method="tasks")
+    name = "lazyds-" + token_of((array.name, str(cut.chunks[1:])))
+    layer = _layer(name, column)
+    for index in np.ndindex(cut.numblocks):
+        layer[(name, *index)] = Alias((name, *index), (cut.name, *index))
+    graph = HighLevelGraph.from_collections(name, layer, [cut])
+    return da.Array(graph, name, cut.chunks, meta=np.empty((0,) * cut.ndim, cut.dtype))
+
+
+def _layer(name: str, column: Column) -> dict[Any, Any]:
+    # No task depends on this entry, so dask drops it before it sends a graph anywhere.
+    return {f"{name}-column": DataNode(f"{name}-column", column)}
+
+
+def column_of(array: da.Array) -> Column | None:
+    """The column behind an array that `to_dask` made and nothing has changed since.
+
+    Every operation on a dask array, an assignment into it too, gives it a new name. Attrs and
+    encoding prove nothing, since they survive edits.
+    """
+    node = getattr(array.dask, "layers", {}).get(array.name, {}).get(f"{array.name}-column")
+    return node.value if isinstance(node, DataNode) and node.value.shape == array.shape else None
+
+
+def columns_under(array: da.Array) -> list[Column]:
+    """The columns that an array is computed from."""
+    layers = getattr(array.dask, "layers", {}).items()
+    ours = (layer.get(f"{name}-column") for name, layer in layers if name.startswith("lazyds-"))
+    return [node.value for node in ours if isinstance(node, DataNode)]
+
+
+def apart(arrays: Iterable[da.Array]) -> list[da.Array]:
+    """The same arrays, safe to put in one graph though dask may have given them one name."""
+    held: dict[str, object] = {}
+    safe = []
+    for array in arrays:
+        layers = getattr(array.dask, "layers", {array.name: array.dask})
+        theirs = {name: layer for name, layer in layers.items() if not name.startswith("lazyds-")}
+        if all(held.get(name, layer) is layer for name, layer in theirs.items()):
+            held.update(theirs)
+            safe.append(array)
+        else:
+            safe.append(_renamed(array))
+    return safe
+
+
+def _renamed(array: da.Array) -> da.Array:
+    nodes, names = merged({"": array})
+    marks = {f"lazyds-{uuid.uuid4().hex}": column for column in columns_under(array)}
+    layers = {names[""]: nodes} | {name: _layer(name, column) for name, column in marks.items()}
+    graph = HighLevelGraph(layers, {name: set() for name in marks} | {names[""]: set(marks)})
+    meta = np.empty((0,) * array.ndim, array.dtype)
+    return da.Array(graph, names[""], array.chunks, meta=meta)
+
+
+def block_lengths(table: Table, chunks: Chunks = "auto") -> dict[str, tuple[int, ...]]:
+    """The blocks of each leading dimension. Its variables share them, as `map_blocks` needs."""
+    along: dict[str, list[Column]] = {}
+    for each in table.fields.values():
+        if each.dims:
+            along.setdefault(each.dims[0], []).append(each.column)
+    for ragged in table.ragged.values():
+        along.setdefault("sample", []).append(ragged.start)
+    lengths = {}
+    for dim, columns in along.items():
+        wanted = chunks.get(dim, "auto") if isinstance(chunks, Mapping) else chunks
+        # A number meant for samples would cut the bytes of a set of images into millions of blocks.
+        if dim in table.ragged and isinstance(chunks, int) and chunks > 0:
+            wanted = "auto"
+        if isinstance(wanted, str):
+            lengths[dim] = auto_lengths(columns, None if wanted == "auto" else wanted)
+        else:
+            lengths[dim] = da.core.normalize_chunks((wanted,), (len(columns[0]),))[0]
+    return lengths
+
+
+def auto_lengths(columns: list[Column], limit: str | None = None) -> tuple[int, ...]:
+    """Blocks within dask's size limit, and smaller where rows are costly: a look reads a block."""
+    size = len(columns[0])
+    rows = parse_bytes(limit or dask.config.get("array.chunk-size"))
+    rows = max(1, rows // max(1, *(column.row_bytes for column in columns)))
+    for step in filter(None, (column.block_rows for column in columns)):
+        rows = min(rows, step * max(1, math.ceil(size / step / _MOST_BLOCKS)))
+    return tuple(da.core.normalize_chunks((rows,), (size,))[0])

@@ -1,0 +1,269 @@
+"""The way to a file's content: the unpacked file, else the archive, else the download."""
+
+import contextlib
+import logging
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from lazyds.errors import ChecksumError, LazydsError, SourceError, warn
+from lazyds.fetch.download import current_version, download
+from lazyds.fetch.locate import File
+from lazyds.fetch.session import Ledger, NotAtHand
+from lazyds.fetch.unpack import DamagedArchiveError, compression_of, unpack
+from lazyds.progress import printable
+from lazyds.storage.checksums import SHA256, expect, kind
+from lazyds.storage.local import LocalFile
+from lazyds.storage.stages import Built, Made, Stage, file_name
+from lazyds.storage.urls import is_url
+
+logger = logging.getLogger("lazyds")
+
+
+@dataclass(frozen=True)
+class FileDigest:
+    """A file's identity. Only `checksum` counts toward a key, since the rest may be unknown."""
+
+    name: str
+    size: int | None
+    checksum: str
+    unpacked: "FileDigest | None" = None
+
+
+class _Link(NamedTuple):
+    """A file in the chain, with its checksum if that is known without reading it."""
+
+    file: LocalFile
+    checksum: str | None = None
+
+
+class Chain:
+    """The stages of one file."""
+
+    def __init__(self, file: File, ledger: Ledger) -> None:
+        self.file, self.ledger = file, ledger
+
+    def digest(self) -> FileDigest:
+        """The identity, and as much else as is on record."""
+        file = self.file
+        if file.declared:
+            checksum, size = file.declared, self._known_size(file.location, file.declared)
+        elif is_url(file.location):
+            mirror = Mirror(file, self.ledger)
+            facts = mirror.facts() or dict(mirror.get().facts)
+            checksum, size = facts["checksum"], facts["size"]
+        else:
+            local = self._local()
+            checksum, size = self.ledger.checksum(local, SHA256), local.stamp.size
+        unpacked = None
+        if facts := self._unpack_stage(checksum).facts():
+            unpacked = FileDigest(file.unpacked_name, facts["size"], facts["checksum"])
+            size = facts["archive_size"]
+        elif file.unpacked_checksum:
+            beside = self._beside()
+            known = self._known_size(beside, file.unpacked_checksum) if beside else None
+            unpacked = FileDigest(file.unpacked_name, known, file.unpacked_checksum)
+        if unpacked and self._by_content:
+            # The archive has no checksum to go by, so the content alone is the identity.
+            return unpacked if unpacked.size is not None else replace(unpacked, size=size)
+        return FileDigest(file.name, size, checksum, unpacked)
+
+    def fetch(self) -> LocalFile:
+        """The content, checked against all that was declared."""
+        file, remote = self.file, is_url(self.file.location)
+        # A download may have been pruned while its unpacked content was not.
+        checksum = file.declared or (self.digest().checksum if remote else None)
+        content = (self._unpacked_earlier(checksum) if checksum else None) or self._gunzipped()
+        if content is None and remote and self._by_content:
+            content = Mirror(file, self.ledger).twice(self._content_or_discard)
+        return self._checked(content or self._content()).file
+
+    @property
+    def _by_content(self) -> bool:
+        return bool(self.file.unpacked_checksum and not self.file.checksum)
+
+    def _known_size(self, location: str, checksum: str) -> int | None:
+        """The size of a file that was found earlier to have a checksum."""
+        if is_url(location):
+            facts = Mirror(self.file, self.ledger).facts()
+            return facts["size"] if facts.get("checksum") == checksum else None
+        with contextlib.suppress(LazydsError, NotAtHand):
+            local = LocalFile.at(location)
+            if replace(self.ledger, idle=True).checksum(local, checksum) == checksum:
+                return local.stamp.size
+        return None
+
+    def _local(self) -> LocalFile:
+        if os.path.isdir(self.file.location):
+            raise SourceError(
+                f"{self.file.label} is a folder. Name a file, or several with a pattern."
+            )
+        return LocalFile.at(self.file.location)
+
+    def _archive(self) -> _Link:
+        """The file as named, on this machine."""
+        if is_url(self.file.location):
+            return self._link(Mirror(self.file, self.ledger).get())
+        local = self._local()
+        if declared := self.file.checksum:
+            expect(self.file.label, declared, self.ledger.checksum(local, declared))
+        return _Link(local, declared)
+
+    def _content(self) -> _Link:
+        file, archive = self.file, self._archive()
+        compression = compression_of(archive.file)
+        if compression is None:
+            return archive
+        checksum = file.declared or self._checksum(archive, SHA256)
+        if not file.declared and (earlier := self._unpacked_earlier(checksum)):
+            return earlier
+
+        def build(draft: Path) -> Built:
+            logger.info("Unpacking %s (%s)", printable(file.label), compression)
+            target = draft / file_name(file.unpacked_name)
+            actual = unpack(archive.file, compression, target, file.unpacked_checksum or SHA256)
+            self._expect_content(actual)
+            sizes = {"size": target.stat().st_size, "archive_size": archive.file.stamp.size}
+            return Built({target.name: actual}, sizes | {"checksum": actual})
+
+        return self._link(self.ledger.make(self._unpack_stage(checksum), build))
+
+    def _content_or_discard(self) -> _Link:
+        """The content of a download that nothing but the unpacked checksum can vouch for."""
+        try:
+            return self._checked(self._content())
+        except (ChecksumError, DamagedArchiveError):
+            if not self.ledger.idle:
+                Mirror(self.file, self.ledger).stage.discard()
+            raise
+
+    def _unpack_stage(self, checksum: str) -> Stage:
+        key = [checksum, self._by_content]
+        return Stage(self.ledger.root, "unpacked", self.file.unpacked_name, key)
+
+    def _unpacked_earlier(self, checksum: str) -> _Link | None:
+        made = self.ledger.load(self._unpack_stage(checksum))
+        if made is None:
+            return None
+        logger.info("Reusing the unpacked content of %s", printable(self.file.label))
+        return self._link(made)
+
+    def _beside(self) -> str | None:
+        """Where `gunzip` would have left the content of a local archive, if a file is there."""
+        file = self.file
+        path = os.path.join(os.path.dirname(file.location), file.unpacked_name)
+        there = not is_url(file.location) and path != file.location and os.path.isfile(path)
+        return path if there else None
+
+    def _gunzipped(self) -> _Link | None:
+        declared, path = self.file.unpacked_checksum, self._beside()
+        if not declared or not path or self.ledger.force:
+            return None
+        local = LocalFile.at(path)
+        if self.ledger.checksum(local, declared) != declared:
+            logger.info("Passing over %s, which lacks the unpacked checksum", printable(path))
+            return None
+        logger.info("Using %s, which has the unpacked checksum", printable(path))
+        return _Link(local, declared)
+
+    def _checked(self, content: _Link) -> _Link:
+        if declared := self.file.unpacked_checksum:
+            self._expect_content(self._checksum(content, declared))
+        return content
+
+    def _expect_content(self, actual: str) -> None:
+        if declared := self.file.unpacked_checksum:
+            expect(f"The unpacked content of {self.file.label}", declared, actual)
+
+    def _checksum(self, link: _Link, like: str) -> str:
+        if link.checksum and kind(link.checksum) == kind(like):
+            return link.checksum
+        return self.ledger.checksum(link.file, like)
+
+    def _link(self, made: Made) -> _Link:
+        ((name, file),) = made.files.items()
+        return _Link(replace(file, label=self.file.label), made.checksums[name])
+
+
+logger = logging.getLogger("lazyds")
+
+# The parts of a signed query, which change from day to day while the file stays the same.
+_SIGNATURE = re.compile(
+    r"(?i)(?<=[?&])(x-amz-[\w-]+|x-goog-[\w-]+|signature|expires|awsaccesskeyid|policy"
+    r"|key-pair-id|sig|se|st)=[^&]*"
+)
+T = TypeVar("T")
+
+
+class Mirror:
+    """A download, known by its declared checksum, or else by its URL and the server's version.
+
+    In the second case, making a `Mirror` asks the server.
+    """
+
+    def __init__(self, file: File, ledger: Ledger) -> None:
+        self.file, self.ledger, self.version = file, ledger, None
+        key: list[str | None] = [file.checksum, None if file.checksum else file.unpacked_checksum]
+        if not file.declared:
+            if file.location not in ledger.versions:
+                ledger.versions[file.location] = current_version(file.location, ledger.options)
+            self.version = ledger.versions[file.location]
+            key = [re.sub(r"://[^/?]*@", "://", _SIGNATURE.sub("", file.location)), self.version]
+        self.stage = Stage(ledger.root, "download", file.name, key)
+
+    def facts(self) -> dict[str, Any]:
+        """The `size` and `checksum` of an earlier download, if they still hold."""
+        in_use, where = self.ledger.downloads, self.stage.folder.location
+        if self.file.declared:
+            return self.stage.facts()
+        if where not in in_use and self.version and not self.ledger.force:
+            facts = self.stage.facts()
+            if facts.get("version") == self.version:
+                in_use[where] = facts
+        return in_use.get(where, {})
+
+    def get(self) -> Made:
+        """The downloaded file."""
+        made = self._load_or_make()
+        self.ledger.downloads[self.stage.folder.location] = dict(made.facts)
+        return made
+
+    def _load_or_make(self) -> Made:
+        file = self.file
+        outdated = bool(self.stage.facts()) and not self.facts()
+        if not outdated and (made := self.ledger.load(self.stage)):
+            logger.info("Reusing the download of %s", printable(file.label))
+            return made
+        made = self.twice(
+            lambda: self.ledger.make(self.stage, self._build, again=outdated, resume=True)
+        )
+        if not file.declared and self.version is None:
+            warn(
+                f"The server of {file.label} gives no ETag or time by which to tell whether the "
+                "file has changed, so lazyds downloads it each time. To keep it, declare "
+                f"checksum={made.facts['checksum']!r}."
+            )
+        return made
+
+    def twice(self, action: Callable[[], T]) -> T:
+        """Give a download one more chance, since the fault may have been in transit."""
+        try:
+            return action()
+        except (ChecksumError, DamagedArchiveError):
+            logger.info("%s came out wrong; downloading it anew", printable(self.file.label))
+        return action()
+
+    def _build(self, draft: Path) -> Built:
+        file = self.file
+        logger.info("Downloading %s", printable(file.label))
+        target, like = draft / file_name(file.name), file.declared or SHA256
+        got = download(
+            file.location, self.ledger.options, target, like, checked=bool(file.declared)
+        )
+        if file.checksum and got.checksum != file.checksum:
+            target.unlink()
+            expect(file.label, file.checksum, got.checksum)
+        return Built({target.name: got.checksum}, got._asdict() | {"size": target.stat().st_size})

@@ -1,1 +1,0 @@
-"""Where bytes come from and go to: locations, checksums, downloads, unpacking and stores."""

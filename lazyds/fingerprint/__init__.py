@@ -1,0 +1,1 @@
+"""Hashing dask graphs and users' code, for keys."""

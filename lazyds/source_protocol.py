@@ -1,0 +1,45 @@
+"""What a source is."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
+
+import xarray as xr
+
+from lazyds.fetch.workspace import FileDigest, Workspace
+from lazyds.model.table import Table
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Everything that decides what a source gives, and nothing else: no folder and no time.
+
+    Attributes:
+        name: Names the cache's folder. It is no part of the key.
+        files: What is read, in order. Their checksums count, and their names do not: a source
+            whose labels or order come from names puts those among its options.
+        keys: The data keys asked for, as a list in any order or as a mapping. `None` is all.
+        options: Each other setting that changes what is stored, as JSON values.
+        revision: Raise it when a mended reader gives other data for the same files and options.
+            Caches of earlier revisions are then built again.
+    """
+
+    name: str
+    files: Sequence[FileDigest]
+    keys: Sequence[str] | Mapping[str, str] | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    revision: int = 1
+
+
+@runtime_checkable
+class Source(Protocol):
+    """A frozen, picklable description of some data. Making one does no I/O.
+
+    Equal identities must mean equal data: lazyds reuses a cache on nothing more.
+    """
+
+    def identify(self, workspace: Workspace) -> Identity:
+        """Say what would be read. This runs on every cache hit, so it reads no data."""
+
+    def read(self, workspace: Workspace) -> xr.Dataset | Table:
+        """Give the data, best lazily, with `sample` as the first dimension."""

@@ -1,0 +1,1 @@
+"""The files in tars and folders: which there are, and their bytes."""

@@ -1,0 +1,228 @@
+"""Which files of some archives or of a folder are images or sidecars."""
+
+import io
+import os
+import re
+import stat
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from typing import BinaryIO, NamedTuple
+
+import xxhash
+
+from lazyds.errors import MissingFileError, SourceError
+from lazyds.progress import printable, progress
+from lazyds.sources.archives import tar
+from lazyds.sources.archives.report import Report
+from lazyds.sources.archives.tar import shown
+from lazyds.storage.local import LocalFile, Stamp
+
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif"),
+    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm"),
+)
+SIDECARS = ("cls", "txt", "json")
+# A member's kind is IMAGE, or one more than its place among SIDECARS.
+IMAGE = 0
+TAR_NAME = re.compile(rb"(?i)\.(tar(\.(gz|bz2|xz|zst))?|tgz|tbz2?|txz|tzst)$")
+# How many tars may lie one inside another, the outermost included.
+MAX_DEPTH = 4
+_KINDS = {name.encode(): kind for kind, name in enumerate(SIDECARS, 1)}
+_HIDDEN = re.compile(rb"/(?:\.(?!\./)|__MACOSX/)")
+_UNREAD_IMAGE = re.compile(rb"(?i)\.(hei[cf]|jp2|jxl|exr|svg|psd|tga|dcm|dng|cr[23]|nef|arw)$")
+
+
+class Wanted(NamedTuple):
+    """The endings of images, in lower case, and whether sidecars count."""
+
+    suffixes: tuple[str, ...]
+    sidecars: bool
+
+
+class Scope(NamedTuple):
+    """One tar, which may lie inside another, or the folder.
+
+    Attributes:
+        file: Which of the files on disk holds it.
+        prefix: What makes its members' names unambiguous.
+        stem: The class of a member that is in no folder.
+        rank: Its place in the order that breaks ties between names.
+    """
+
+    file: int
+    prefix: str
+    stem: str
+    rank: int = 0
+
+
+class Listing:
+    """Members in the order found, as packed arrays: a million objects would cost ten times more.
+
+    Attributes:
+        places: Each member's offset in its archive, or for a file in a folder `fingerprint`.
+        folders: The folders directly inside a listed folder, the empty ones too.
+        tars: The paths of the archives directly inside a listed folder.
+        others: How many files are neither images nor sidecars, and `examples` some of them.
+    """
+
+    def __init__(self, wanted: Wanted) -> None:
+        self.wanted = wanted
+        self._suffixes = tuple(suffix.encode() for suffix in wanted.suffixes)
+        self._sidecar_kinds = _KINDS if wanted.sidecars else {}
+        self.utf8, self.edges = bytearray(), array("q", [0])
+        self.places, self.sizes = array("q"), array("q")
+        self.scope_ids, self.kinds = array("i"), array("b")
+        self.scopes: list[Scope] = []
+        self.folders: list[str] = []
+        self.tars: list[str] = []
+        self.others = 0
+        self.examples: list[str] = []
+        self.report = Report()
+        self._finished = 0
+
+    def name(self, member: int) -> bytes:
+        """A member's path inside its innermost tar, or inside the folder."""
+        return bytes(self.utf8[self.edges[member] : self.edges[member + 1]])
+
+    def images(self) -> Iterator[bytes]:
+        """The name of each image."""
+        return (self.name(member) for member, kind in enumerate(self.kinds) if kind == IMAGE)
+
+    def state(self) -> str:
+        """A digest that changes when a file of a folder comes, goes or changes."""
+        digest = xxhash.xxh3_128()
+        for part in (self.utf8, self.edges, self.places):
+            digest.update(part)
+        return digest.hexdigest()
+
+    def add_archives(self, archives: Sequence[tuple[LocalFile, str, str]]) -> None:
+        """List some tars, each given with its members' prefix and its stem."""
+        total = sum(file.stamp.size for file, _, _ in archives)
+        with progress("Indexing", total) as advance:
+            for number, (file, prefix, stem) in enumerate(archives):
+                with file.open() as handle:
+                    # A few small members fit in the buffer, and a large one wastes little.
+                    reader = io.BufferedReader(handle, 16384)
+                    try:
+                        scope = Scope(number, prefix, stem)
+                        self._add_tar(reader, 0, file.stamp.size, file.label, scope, 1, advance)
+                    finally:
+                        reader.detach()
+
+    def _add_tar(
+        self,
+        reader: BinaryIO,
+        start: int,
+        stop: int,
+        label: str,
+        scope: Scope,
+        depth: int,
+        advance: Callable[[int], object],
+    ) -> None:
+        if depth > MAX_DEPTH:
+            raise SourceError(
+                f"{label} is nested {depth} tars deep, and the limit is {MAX_DEPTH}. Extract the "
+                "outer tars first."
+            )
+        number, reported = len(self.scopes), start
+        self.scopes.append(scope)
+        for name, offset, size in tar.members(reader, start, stop, label):
+            kind = None if _HIDDEN.search(b"/" + name) else self._kind(name)
+            if kind is not None and offset != tar.NO_DATA:
+                self._add(kind, number, name, offset, size)
+            elif kind is not None:
+                self.report.leave_out("link", scope.prefix + shown(name))
+            elif name[-4:].lower() == b".tar" and offset >= 0 and not _HIDDEN.search(b"/" + name):
+                stem = shown(name[:-4].rpartition(b"/")[2])
+                child = Scope(scope.file, f"{scope.prefix}{shown(name)}/", stem)
+                inside = f"{label}/{printable(shown(name))}"
+                self._add_tar(reader, offset, offset + size, inside, child, depth + 1, int)
+            else:
+                self._pass_over(scope.prefix, name)
+            if offset - reported > 1 << 24:
+                advance(offset - reported)
+                reported = offset
+        advance(stop - reported)
+        # timm takes a tar's children before its own members.
+        self.scopes[number] = scope._replace(rank=self._finished)
+        self._finished += 1
+
+    def add_folder(self, root: str, inside: Sequence[str]) -> None:
+        """List some files and folders, by their paths from `root`. An empty one is `root`."""
+        self.scopes.append(Scope(0, "", ""))
+        newest = Stamp(0, 0, 0, 0)
+        with progress("Listing", None, unit=" files") as advance:
+            for each in (each for each in inside if "__MACOSX" not in each.split("/")):
+                for name, status in self._walk(root, each, ()):
+                    stamp = Stamp.of(status)
+                    newest = stamp if stamp.ctime_ns > newest.ctime_ns else newest
+                    self._add(self._kind(name) or IMAGE, 0, name, fingerprint(stamp), stamp.size)
+                    advance(1)
+        newest.settle()
+
+    def _walk(
+        self, root: str, relative: str, above: tuple[tuple[int, int], ...]
+    ) -> Iterator[tuple[bytes, os.stat_result]]:
+        path, name = os.path.join(root, relative), os.fsencode(relative)
+        try:
+            status = os.stat(path)
+            entries = sorted(os.listdir(path)) if stat.S_ISDIR(status.st_mode) else None
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) and not os.path.islink(path):
+                raise MissingFileError(
+                    f"{printable(path)} does not exist. Check the path."
+                ) from None
+            if isinstance(error, PermissionError) or not os.path.islink(path):
+                raise SourceError(
+                    f"{printable(path)} cannot be read: {error.strerror}. Make it readable, or "
+                    "move it out of the folder."
+                ) from error
+            self.report.leave_out("link", shown(name))
+            return
+        if entries is not None:
+            here = status.st_dev, status.st_ino
+            if here in above and os.path.islink(path):
+                return
+            if relative and "/" not in relative:
+                self.folders.append(shown(name))
+            for entry in entries:
+                if not entry.startswith(".") and entry != "__MACOSX":
+                    inner = f"{relative}/{entry}" if relative else entry
+                    yield from self._walk(root, inner, (*above, here))
+        elif self._kind(name) is not None and stat.S_ISREG(status.st_mode):
+            yield name, status
+        elif len(above) == 1 and TAR_NAME.search(name):
+            self.tars.append(path)
+        else:
+            self._pass_over("", name)
+
+    def _kind(self, name: bytes) -> int | None:
+        lowered = name.lower()
+        if lowered.endswith(self._suffixes):
+            return IMAGE
+        _, dot, suffix = lowered.rpartition(b".")
+        return self._sidecar_kinds.get(suffix) if dot else None
+
+    def _add(self, kind: int, scope: int, name: bytes, place: int, size: int) -> None:
+        self.utf8 += name
+        self.edges.append(len(self.utf8))
+        self.places.append(place)
+        self.sizes.append(size)
+        self.scope_ids.append(scope)
+        self.kinds.append(kind)
+
+    def _pass_over(self, prefix: str, name: bytes) -> None:
+        self.others += 1
+        if len(self.examples) < 3:
+            self.examples.append(prefix + shown(name))
+        if _HIDDEN.search(b"/" + name):
+            return
+        if TAR_NAME.search(name) or name[-4:].lower() == b".zip":
+            self.report.leave_out("archive", prefix + shown(name))
+        elif _UNREAD_IMAGE.search(name):
+            self.report.leave_out("format", prefix + shown(name))
+
+
+def fingerprint(stamp: Stamp) -> int:
+    """A stamp in 63 bits."""
+    return xxhash.xxh3_64_intdigest(b"%d %d %d %d" % stamp) >> 1

@@ -1,0 +1,1 @@
+"""`HDF5`: files whose arrays share their first axis."""

@@ -1,0 +1,115 @@
+"""Turning what a file stores into a variable's values."""
+
+from dataclasses import replace
+
+import h5py
+import numpy as np
+
+from lazyds.fetch.workspace import Workspace
+from lazyds.model.column import SLAB_BYTES, TEXT, Array, Column, Stretch
+from lazyds.model.runs import Rows, group_by
+from lazyds.sources.hdf5.arrays.h5py_reads import decoded_column
+from lazyds.sources.hdf5.arrays.offsets import direct_column
+from lazyds.sources.hdf5.arrays.variables import Stored
+from lazyds.sources.hdf5.handles import opened
+from lazyds.sources.hdf5.types import decode_text, is_verbatim, true_rows
+
+
+class Converted(Column):
+    """One variable out of stored rows: a compound's field, text, or numbers in native order."""
+
+    def __init__(self, rows: Column, variable: Stored) -> None:
+        self.rows, self.fields, self.label = rows, variable.fields, variable.storage.label
+        self.inputs, self.shape, self.block_rows = [rows], variable.shape, rows.block_rows
+        self.dtype = np.dtype(object) if variable.is_ragged else variable.dtype
+        stored = variable.storage.dtype
+        for name in self.fields:
+            stored = stored[name]
+        self.base = np.dtype(h5py.check_vlen_dtype(stored)) if variable.is_ragged else None
+        # A narrow field of a wide compound is read in bounded steps, each of whole chunks.
+        unit = rows.block_rows or 1
+        self.step = unit * max(1, SLAB_BYTES // max(1, unit * rows.row_bytes))
+
+    def take(self, rows: Rows) -> Array:
+        if len(rows) <= self.step or not self.fields:
+            return self._convert(self.rows.take(rows))
+        out = self.empty(len(rows))
+        for _, at in group_by(rows // self.step):
+            out[at] = self._convert(self.rows.take(rows[at]))
+        return out
+
+    def read(self, start: int, stop: int) -> Array:
+        if stop - start <= self.step or not self.fields:
+            return self._convert(self.rows.read(start, stop))
+        return self._in_steps(start, stop)
+
+    def load(self) -> Array:
+        if self.shape:
+            return self._in_steps(0, len(self))
+        return self._convert(self.rows.read(0, 1)).reshape(())
+
+    def _in_steps(self, start: int, stop: int) -> Array:
+        out = self.empty(stop - start)
+        for edge in range(start - start % self.step, stop, self.step):
+            begin, end = max(edge, start), min(edge + self.step, stop)
+            out[begin - start : end - start] = self._convert(self.rows.read(begin, end))
+        return out
+
+    def _convert(self, values: Array) -> Array:
+        for name in self.fields:
+            values = values[name]
+        if values.dtype.kind == "V":
+            return values.copy()[..., None].view(np.uint8)
+        if self.base is not None:
+            return true_rows(values, self.base)
+        if self.dtype != TEXT:
+            # The view sheds h5py's metadata, which dtypes are equal without.
+            return np.ascontiguousarray(values, self.dtype).view(self.dtype)
+        return decode_text(values, self.label)
+
+    def for_storage(self) -> Column:
+        return _Sequential(self, self.block_rows) if self.block_rows and self.shape else self
+
+
+class _Sequential(Stretch):
+    """A column for one writer, whose reads follow each other but end within chunks.
+
+    Each read goes on to the end of its chunk, and keeps the rest for the next.
+    """
+
+    def __init__(self, column: Column, block_rows: int) -> None:
+        super().__init__(column, 0, len(column))
+        self.unit = block_rows
+        self.kept: dict[int, Array] = {}
+
+    def read(self, start: int, stop: int) -> Array:
+        rows = self.kept.pop(start, self.empty(0))
+        if start + len(rows) < stop:
+            more = self.column.read(start + len(rows), min(stop + -stop % self.unit, len(self)))
+            rows = np.concatenate([rows, more]) if len(rows) else more
+        self.kept = {stop: rows[stop - start :]}
+        return rows[: stop - start]
+
+
+def column_of(workspace: Workspace, variable: Stored) -> Column:
+    """The fastest reader of a variable. A ragged one's gives an array of arrays."""
+    storage = variable.storage
+    with opened(storage.file) as root:
+        dataset = root[storage.path]
+        direct = None
+        if is_verbatim(dataset.id.get_type()):
+            direct = direct_column(workspace, storage, dataset, storage.dtype)
+        rows = decoded_column(storage, dataset) if direct is None else direct
+    if variable.shape and not storage.shape:
+        return _Unpacked(Converted(rows, replace(variable, shape=(1, *variable.shape))))
+    return Converted(rows, variable)
+
+
+class _Unpacked(Column):
+    """The array that a scalar dataset holds in its type."""
+
+    def __init__(self, row: Column) -> None:
+        self.inputs, self.shape, self.dtype = [row], row.shape[1:], row.dtype
+
+    def take(self, rows: Rows) -> Array:
+        return np.take(self.inputs[0].read(0, 1)[0], rows, axis=0)

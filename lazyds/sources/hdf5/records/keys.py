@@ -1,0 +1,108 @@
+"""What is known of one key across all the records."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lazyds.model.runs import Rows
+from lazyds.sources.hdf5.records.options import Kind
+from lazyds.sources.hdf5.types import Leaf, leaves, value_dtype
+
+# In place of a byte offset: the values are a dataset that h5py must read, or a group's attr.
+IN_DATASET, IN_ATTR = -1, -2
+# In place of a size that is not known, as in a record that lacks the key.
+UNKNOWN = -1
+# The names by which untagged files tell which key holds the elements.
+ATOMIC_NUMBERS = ("atomic_numbers", "species")
+
+# modelforge's `format` attr: schema 2, its grouped variant, and the schema before them.
+TAGS = {
+    "atomic_numbers": Kind.RECORD_ATOM,
+    "per_atom": Kind.ATOM,
+    "per_system": Kind.SYSTEM,
+    "meta_data": Kind.RECORD,
+    "atomic_numbers_grouped": Kind.RECORD_ATOM,
+    "single_atom": Kind.RECORD_ATOM,
+    "series_atom": Kind.ATOM,
+    "series_mol": Kind.SYSTEM,
+    "single_rec": Kind.RECORD,
+}
+
+
+class Form(NamedTuple):
+    """What one record's array looks like. Most records share theirs with many others."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    units: str | None
+
+
+@dataclass
+class Key:
+    """One path within the records.
+
+    Attributes:
+        tag: The kind that the file declares, if it does.
+        problem: Why the values cannot be read, if they cannot.
+        entries: Four numbers for each record that has the key: see `Entries`.
+    """
+
+    path: bytes
+    tag: Kind | None = None
+    property_type: str | None = None
+    problem: str | None = None
+    forms: list[Form] = field(default_factory=list)
+    entries: "array[int]" = field(default_factory=lambda: array("q"))
+
+    @property
+    def records(self) -> int:
+        """How many records have the key."""
+        return len(self.entries) // 4
+
+    @property
+    def is_attr(self) -> bool:
+        """Whether the first record that has the key has it as an attr of its group."""
+        return self.entries[2] == IN_ATTR
+
+    def by_record(self, records: int) -> "Entries":
+        """The entries, with `UNKNOWN` for the records that have none."""
+        found = np.frombuffer(self.entries, np.int64).reshape(-1, 4)
+        table = np.full((3, records), UNKNOWN)
+        table[:, found[:, 0]] = found[:, 1:].T
+        return Entries(*table)
+
+    def sizes(self, records: int) -> Rows | None:
+        """The size of each axis in each record, or `None` if the number of axes varies."""
+        shapes = [form.shape for form in self.forms]
+        # `[]` is how people write "none of these", whatever shape one of them has.
+        full = [shape for shape in shapes if shape[:1] != (0,)] or shapes
+        ndim = len(full[0]) if full else 0
+        if any(len(shape) != ndim for shape in full) or (full != shapes and not ndim):
+            return None
+        if full != shapes:
+            none = (0, *[UNKNOWN] * (ndim - 1))
+            shapes = [none if shape[:1] == (0,) else shape for shape in shapes]
+        # A record without the key has form -1, which picks the last row.
+        table = np.array([*shapes, (UNKNOWN,) * ndim], np.int64)
+        return table[self.by_record(records).form]
+
+
+class Entries(NamedTuple):
+    """Where each record's values are.
+
+    Attributes:
+        form: Its place in `Key.forms`.
+        offset: The first byte of the dataset in the file, `IN_DATASET` or `IN_ATTR`.
+        skip: How many of the dataset's elements are other records', and come first.
+    """
+
+    form: Rows
+    offset: Rows
+    skip: Rows
+
+
+def plain_leaves(dtype: np.dtype[Any]) -> list[Leaf]:
+    """The variables that a dtype gives. Raises `TypeError` if one is neither numbers nor text."""
+    return [leaf._replace(dtype=value_dtype(leaf.dtype)) for leaf in leaves(dtype)]

@@ -1,0 +1,127 @@
+"""The index itself: some arrays and their description, and the table that they stand for.
+
+Its size goes by the number of records, however many conformers they have.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lazyds.model.arrays import PackedText, pack_text
+from lazyds.model.column import TEXT, Array, Column
+from lazyds.model.runs import Rows, offsets_of
+from lazyds.model.table import RECORD, SAMPLE, Field, Ragged, Table
+from lazyds.sources.hdf5.records.columns import Held, Pieces, Place, Repeated, Stepped
+from lazyds.sources.hdf5.records.survey import Survey
+from lazyds.sources.hdf5.records.variables import Variable
+from lazyds.storage.local import LocalFile
+
+
+class Runs(NamedTuple):
+    """The samples, as runs of consecutive conformers. A record with gaps has several runs."""
+
+    record: Rows
+    first: Rows
+    length: Rows
+
+
+def dims_of(variable: Variable) -> list[str]:
+    """The names of a variable's dimensions."""
+    later = len(variable.row_shape) + len(variable.leaf.shape)
+    return [variable.dim or SAMPLE, *(f"{variable.name}_dim{i + 1}" for i in range(later))]
+
+
+def lay_out(
+    survey: Survey, variables: Sequence[Variable], runs: Runs
+) -> tuple[dict[str, Any], dict[str, Array]]:
+    """The description, as JSON, and the arrays by name."""
+    records, owners = np.unique(runs.record, return_inverse=True)
+    whole = Runs(records, np.zeros_like(records), np.ones_like(records))
+
+    def stepped(first: Rows, step: Rows | int) -> Array:
+        table = np.zeros((3, len(first) + 1), np.int64)
+        table[0], table[1, :-1], table[2, :-1] = offsets_of(runs.length), first, step
+        return table
+
+    arrays: dict[str, Array] = {"owners": stepped(owners, 0)}
+    arrays["name_bytes"], arrays["name_bounds"] = pack_text(survey.names[each] for each in records)
+    arrays["group_bytes"] = np.frombuffer(b"".join(survey.groups), np.uint8)
+    arrays["group_bounds"] = offsets_of(np.fromiter(map(len, survey.groups), np.int64))
+    described: list[dict[str, Any]] = []
+    ragged: list[str] = []
+    for number, variable in enumerate(variables):
+        pieces, stored = _pieces(survey, variable, runs if variable.has_conformers else whole)
+        arrays[f"pieces_{number}"] = pieces
+        if variable.dim and variable.dim not in ragged:
+            starts, rows = pieces[0, :-1], variable.rows[runs.record]
+            arrays[f"start_{len(ragged)}"] = (
+                stepped(starts, rows) if variable.has_conformers else stepped(starts[owners], 0)
+            )
+            arrays[f"count_{len(ragged)}"] = stepped(rows, 0)
+            ragged.append(variable.dim)
+        leaf = variable.leaf
+        described.append(
+            {
+                "name": variable.name,
+                "dims": dims_of(variable),
+                "attrs": variable.attrs,
+                "dtype": "text" if leaf.dtype == TEXT else leaf.dtype.str,
+                "row_shape": [*variable.row_shape, *leaf.shape],
+                "is_repeated": not variable.has_conformers and not variable.dim,
+                "path": variable.key.path.hex(),
+                "field": leaf.field,
+                "stored": stored,
+                "row_elements": math.prod(variable.row_shape),
+            }
+        )
+    return {"variables": described, "ragged": ragged}, arrays
+
+
+def _pieces(survey: Survey, variable: Variable, runs: Runs) -> tuple[Array, list[str]]:
+    """The table that `Pieces` reads, with a piece for each run, and the dtypes that it numbers."""
+    key, records = variable.key, runs.record
+    entries, rows = key.by_record(len(survey)), variable.rows[records]
+    stored, numbers = np.unique([form.dtype.str for form in key.forms], return_inverse=True)
+    table = np.zeros((6, len(records) + 1), np.int64)
+    table[0] = offsets_of(runs.length * rows)
+    table[1:, :-1] = (
+        np.array(survey.file_of)[records],
+        records,
+        entries.offset[records],
+        numbers[entries.form[records]],
+        entries.skip[records] + runs.first * rows * math.prod(variable.row_shape),
+    )
+    return table, stored.tolist()
+
+
+def table_of(
+    description: dict[str, Any], load: Callable[[str], Held], files: Sequence[LocalFile]
+) -> Table:
+    """The table that an index stands for. `load` gives its arrays by name."""
+    held = functools.cache(load)
+    owners, fields = Stepped(held("owners")), {}
+    for number, each in enumerate(description["variables"]):
+        place = Place(
+            bytes.fromhex(each["path"]),
+            tuple(each["field"]),
+            tuple(map(np.dtype, each["stored"])),
+            each["row_elements"],
+            held("group_bytes"),
+            held("group_bounds"),
+        )
+        dtype = TEXT if each["dtype"] == "text" else np.dtype(each["dtype"])
+        pieces, row_shape = held(f"pieces_{number}"), tuple(each["row_shape"])
+        column: Column = Pieces(dict(enumerate(files)), pieces, place, row_shape, dtype)
+        if each["is_repeated"]:
+            column = Repeated(column, owners)
+        fields[each["name"]] = Field(tuple(each["dims"]), column, dict(each["attrs"]))
+    names = PackedText(held("name_bytes"), held("name_bounds"))
+    fields[RECORD] = Field((SAMPLE,), Repeated(names, owners))
+    ragged = {
+        dim: Ragged(Stepped(held(f"start_{number}")), Stepped(held(f"count_{number}")))
+        for number, dim in enumerate(description["ragged"])
+    }
+    return Table(fields, ragged, description.get("attrs", {}))

@@ -1,0 +1,116 @@
+"""The `Records` source."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, asdict, dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+from lazyds.errors import warn
+from lazyds.fetch.locate import Checksums, Paths, freeze_paths
+from lazyds.fetch.workspace import Workspace
+from lazyds.fingerprint.released_names import released_fields
+from lazyds.model.attrs import join_attrs
+from lazyds.model.table import Table
+from lazyds.source_protocol import Identity
+from lazyds.sources.hdf5.attrs import read_attrs
+from lazyds.sources.hdf5.handles import find_files, opened
+from lazyds.sources.hdf5.names import Keys, paths_by_name
+from lazyds.sources.hdf5.records import index
+from lazyds.sources.hdf5.records.layout import table_of
+from lazyds.sources.hdf5.records.options import Elements, Kinds, Options, element_rules
+from lazyds.sources.options import describe, frozen_names, group_path
+from lazyds.sources.saved_index import SavedIndex
+from lazyds.storage.local import LocalFile
+
+
+@dataclass(frozen=True, repr=False)
+class Records:
+    """HDF5 files with one group per record, such as a molecule or an episode.
+
+    A sample is one conformer or step, or a whole record where there are none. The variable
+    `record` names its record. Values whose length varies are ragged.
+
+    Attributes:
+        path: A path, an fsspec URL, a glob or a list of them. Several files are joined.
+        keys: The arrays to read from each record: a list of paths within it, or a mapping from
+            new name to path. `None` is all.
+        group: The group whose members are the records, if that is not the root.
+        checksum: `"algorithm:hexdigest"` of the file as named, or a mapping from name to that.
+        unpacked_checksum: The same for the content of a compressed file.
+        kinds: What the axes of a key mean, where tags and shapes do not say: `"per_system"`,
+            `"per_atom"`, `"per_pair"`, `"per_record"` or `"per_record_atom"`. Give a mapping
+            from key to kind, or one kind for all arrays.
+        on_missing: Where a record lacks a key: `"raise"`, `"skip"` the record, or `"drop_key"`.
+        on_nan: Where a conformer holds a NaN: `"keep"` it, `"skip"` it, or `"raise"`.
+        elements: Keep the records that fit any of these tuples of atomic numbers. A record fits
+            if it has every positive number's element, and no negative number's.
+    """
+
+    path: Paths
+    _: KW_ONLY
+    keys: Keys = None
+    group: str | None = None
+    checksum: Checksums = None
+    unpacked_checksum: Checksums = None
+    kinds: Kinds = None
+    on_missing: Literal["raise", "skip", "drop_key"] = "raise"
+    on_nan: Literal["keep", "skip", "raise"] = "keep"
+    elements: Elements = None
+
+    def __post_init__(self) -> None:
+        # Copies, so that a later edit of the caller's list or dict does not change the source.
+        copies: dict[str, Any] = {
+            "path": freeze_paths(self.path),
+            "elements": tuple(map(tuple, element_rules(self.elements))) or None,
+            "keys": frozen_names("keys", self.keys),
+        }
+        for name in ("kinds", "checksum", "unpacked_checksum"):
+            if isinstance(getattr(self, name), Mapping):
+                copies[name] = dict(getattr(self, name))
+        for name, value in copies.items():
+            object.__setattr__(self, name, value)
+        self._options()
+
+    def identify(self, workspace: Workspace) -> Identity:
+        """Say what would be read, without reading any data."""
+        files = find_files(workspace, self.path, self.checksum, self.unpacked_checksum)
+        options = released_fields(self._options())
+        keys = options.pop("keys")
+        if keys and all(name == path for name, path in keys.items()):
+            keys = list(keys)
+        return Identity(files[0].stem, [workspace.digest(file) for file in files], keys, options)
+
+    def read(self, workspace: Workspace) -> Table:
+        """Give the samples lazily. The first call for some files and options indexes them."""
+        found = find_files(workspace, self.path, self.checksum, self.unpacked_checksum)
+        files, options = [workspace.fetch(file) for file in found], self._options()
+        key = [index.FORMAT, [file.stamp for file in files], asdict(options)]
+        save = partial(index.build, files, options)
+        saved = SavedIndex.made(workspace, "index", found[0].stem, key, save)
+        table = table_of(saved.facts, saved.column, files)
+        if report := index.describe_dropped(table.attrs):
+            warn(f"{index.label_of(files)}: {report}")
+        return replace(table, attrs={**_file_attrs(files, options.group), **table.attrs})
+
+    def _options(self) -> Options:
+        kinds = dict(self.kinds) or None if isinstance(self.kinds, Mapping) else self.kinds
+        group = group_path(self.group)
+        rules = element_rules(self.elements)
+        paths = paths_by_name(self.keys)
+        keys = paths and {name: path.strip("/") for name, path in paths.items()}
+        return Options(keys, group, kinds, self.on_missing, self.on_nan, rules)
+
+    def __hash__(self) -> int:
+        return hash((self.path, self.group))
+
+    def __repr__(self) -> str:
+        return describe(self)
+
+
+def _file_attrs(files: list[LocalFile], group: str) -> dict[str, Any]:
+    """The attrs of the root and of the records' group, where all the files agree on them."""
+    found = []
+    for file in files:
+        with opened(file) as handle:
+            found.append({**read_attrs(handle["/"]), **read_attrs(handle[group or "/"])})
+    return join_attrs(found)[0]

@@ -1,0 +1,159 @@
+"""From stored values to what the user is handed. Both adapters do this the same way."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+import cloudpickle
+import numpy as np
+import torch
+import xarray as xr
+
+from lazyds.convert.dataset import from_dataset, item_table
+from lazyds.errors import DatasetError, warn
+from lazyds.imaging.fields import find_image, layout_of, name_of
+from lazyds.model.batches import Batch, check_companions
+from lazyds.model.column import TEXT, Array
+from lazyds.model.draws import Seeds
+from lazyds.model.runs import Rows
+from lazyds.model.table import Table
+from lazyds.torch.augment.pipeline import Pixels
+from lazyds.torch.augment.steps import Augmentation
+from lazyds.torch.collation import Items, TupleItem, make_item
+
+Decode: TypeAlias = Literal["tensor", "pil"] | None
+Transform: TypeAlias = Callable[[Any], Any] | Mapping[str, Callable[[Any], Any]] | None
+Augment: TypeAlias = Sequence[Augmentation] | Mapping[str, Sequence[Augmentation]] | None
+
+
+class ByValue:
+    """A user's callable that pickles by value, so that lambdas and notebook code reach workers."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        if not callable(function):
+            raise TypeError(
+                f"A transform must be callable, and {function!r} is not. lazyds's own "
+                "augmentations go in augment=."
+            )
+        self.function = function
+
+    def __call__(self, value: Any) -> Any:
+        return self.function(value)
+
+    def __getstate__(self) -> bytes:
+        try:
+            return bytes(cloudpickle.dumps(self.function))
+        except Exception as error:
+            raise DatasetError(
+                f"The transform {self.function!r} cannot be sent to worker processes: {error}. "
+                "Make what it holds inside it on first use, or use num_workers=0."
+            ) from error
+
+    def __setstate__(self, state: bytes) -> None:
+        self.function = cloudpickle.loads(state)
+
+
+def adapted_table(
+    ds: xr.Dataset, keys: Sequence[str] | None, *, as_tuple: bool, in_memory: bool
+) -> Table:
+    """The variables that an adapter reads."""
+    if keys is None and as_tuple and {"image", "label"} <= set(ds.variables):
+        keys = ["image", "label"]
+    table = item_table(ds, keys)
+    check_companions(table)
+    slow = [name for name, each in table.fields.items() if each.column.uses_dask]
+    if slow and not in_memory:
+        warn(
+            f"{slow} come as dask arrays from their source, or were edited, reordered or chunked "
+            "outside lazyds, so each batch is computed through dask, which is slow. Open with "
+            "lazyds.open and choose samples with lazyds.select, or store the result with "
+            "lazyds.materialize."
+        )
+    return table
+
+
+class Presenter:
+    """Decodes, augments, converts to tensors and transforms. It holds no data."""
+
+    def __init__(
+        self,
+        ds: xr.Dataset,
+        table: Table,
+        decode: Decode,
+        augment: Augment,
+        transform: Transform,
+        as_tuple: bool,
+    ) -> None:
+        if decode not in ("tensor", "pil", None):
+            raise ValueError(f"decode must be 'tensor', 'pil' or None, not {decode!r}.")
+        self.as_tuple, self.keys = as_tuple, list(table.fields)
+        self.encoded = {name for name, each in table.fields.items() if layout_of(each) == "encoded"}
+        self.pixels = _pixels(table, decode, augment)
+        self.is_random = bool(augment)
+        self.describe = name_of(from_dataset(ds))
+        self.transform = _transform(table, transform)
+        if as_tuple and (ragged := set(filter(table.ragged_dim, table.fields)) - self.encoded):
+            raise DatasetError(
+                f"A tuple has no place for the counts of the ragged {sorted(ragged)}. Leave "
+                "as_tuple off, or leave them out of keys."
+            )
+
+    @property
+    def works_per_sample(self) -> bool:
+        """Whether presenting a batch costs much more than reading it."""
+        return bool(self.pixels or self.transform)
+
+    def items(self, batch: Batch, rows: Rows, seeds: Seeds) -> Sequence[Any]:
+        """The items of a batch that was read from `rows`."""
+        values: dict[str, Any] = {}
+        for name, stored in batch.values.items():
+            if name in self.pixels:
+                images = batch.pieces(name) if name in self.encoded else stored
+                values[name] = self.pixels[name](images, seeds, lambda i: self.describe(rows[i]))
+            elif name in self.encoded:
+                values[name] = [piece.tobytes() for piece in batch.pieces(name)]
+            else:
+                values[name] = _tensor(stored)
+        counts = {name: each for name, each in batch.counts.items() if name not in self.encoded}
+        if self.transform is None:
+            return Items(values, counts, len(rows), self.as_tuple)
+        return [
+            self._finish(self.transform(item), counts) for item in Items(values, counts, len(rows))
+        ]
+
+    def _finish(self, item: Any, ragged: Mapping[str, Rows]) -> Any:
+        if not isinstance(item, dict):
+            return item
+        if self.as_tuple:
+            kept = {name: item[name] for name in self.keys if name in item}
+            return TupleItem((kept | item).values())
+        return make_item(item, ragged)
+
+
+def _pixels(table: Table, decode: Decode, augment: Augment) -> dict[str, Pixels]:
+    if not isinstance(augment, Mapping):
+        augment = {find_image(table): augment} if augment else {}
+    steps = {find_image(table, name): each for name, each in augment.items()}
+    layouts = {name: layout_of(each) for name, each in table.fields.items()}
+    wanted = [name for name, layout in layouts.items() if layout == "encoded" and decode]
+    if decode == "pil":
+        colour = [name for name, layout in layouts.items() if layout in ("chw", "hwc")]
+        wanted = wanted + colour or [find_image(table)]
+    return {n: Pixels(table.fields[n], decode, steps.get(n, ())) for n in {*wanted, *steps}}
+
+
+def _transform(table: Table, transform: Transform) -> Callable[[Any], Any] | None:
+    if not isinstance(transform, Mapping):
+        return None if transform is None else ByValue(transform)
+    table.only(transform)
+    return functools.partial(_per_key, {name: ByValue(each) for name, each in transform.items()})
+
+
+def _per_key(functions: Mapping[str, ByValue], item: dict[str, Any]) -> dict[str, Any]:
+    return item | {name: function(item[name]) for name, function in functions.items()}
+
+
+def _tensor(values: Array) -> Any:
+    if values.dtype == TEXT:
+        return values.tolist()
+    return torch.from_numpy(values.view(np.int64) if values.dtype.kind in "mM" else values)

@@ -1,0 +1,64 @@
+"""`MapDataset`: any dataset behind PyTorch's map-style protocol."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch.utils.data import Dataset
+
+from lazyds.model.batches import read_batch
+from lazyds.torch.items import Augment, Decode, Presenter, Transform, adapted_table
+from lazyds.torch.memory import held_in_memory, recycle_batches
+from lazyds.views.selection import as_rows
+
+
+class MapDataset(Dataset[Any]):
+    """A map-style dataset whose items are dicts of tensors, and which reads whole batches at once.
+
+    Args:
+        ds: Any dataset with a `sample` dimension: a source, a cache or a view.
+        keys: The variables that items have. The default is all that lie along the samples.
+        in_memory: Read everything now, and hold it once for all workers.
+        transform: Maps one item to another, or is a mapping from key to a callable for its value.
+        decode: Give encoded images as CHW uint8 tensors, as PIL images, or for `None` as bytes.
+        augment: Built-in augmentations for the image variable, or a mapping from key to them.
+            They run before `transform`, and draw from torch's generator.
+        as_tuple: Give tuples in the order of `keys`, by default `(image, label)`.
+    """
+
+    def __init__(
+        self,
+        ds: xr.Dataset,
+        *,
+        keys: Sequence[str] | None = None,
+        in_memory: bool = False,
+        transform: Transform = None,
+        decode: Decode = "tensor",
+        augment: Augment = None,
+        as_tuple: bool = False,
+    ) -> None:
+        table = adapted_table(ds, keys, as_tuple=as_tuple, in_memory=in_memory)
+        self._presenter = Presenter(ds, table, decode, augment, transform, as_tuple)
+        self._table = held_in_memory(table) if in_memory else table
+        self._length = len(table)
+        recycle_batches()
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([operator.index(index)])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
+        rows = as_rows(indices, self._length)
+        if self._presenter.is_random:
+            seeds = torch.randint(2**62, (len(rows),), device="cpu").numpy().view(np.uint64)
+        else:
+            seeds = np.zeros(len(rows), np.uint64)
+        return self._presenter.items(read_batch(self._table, rows), rows, seeds)
+
+    def __repr__(self) -> str:
+        return f"MapDataset({self._length} samples of {self._presenter.keys})"

@@ -1,0 +1,1 @@
+"""`StreamDataset`: its order, its position, and reading ahead."""

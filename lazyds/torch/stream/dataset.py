@@ -1,0 +1,327 @@
+"""`StreamDataset`: ready batches in an order that is exact, resumable and shared among ranks."""
+
+import contextlib
+import functools
+import operator
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+import torch.distributed
+import xarray as xr
+from dask.utils import parse_bytes
+from torch.utils.data import IterableDataset, get_worker_info
+
+from lazyds.digests import digest_arrays, digest_json
+from lazyds.errors import DatasetError, warn
+from lazyds.fingerprint.hashing import Fingerprinter, UnidentifiedError
+from lazyds.model.batches import Batch
+from lazyds.model.draws import Seeds
+from lazyds.model.runs import Rows
+from lazyds.model.table import Table
+from lazyds.threads import usable_cores
+from lazyds.torch.collation import collate
+from lazyds.torch.items import Augment, ByValue, Decode, Presenter, Transform, adapted_table
+from lazyds.torch.memory import held_in_memory, recycle_batches
+from lazyds.torch.stream.devices import Mover
+from lazyds.torch.stream.order import Epoch, plan_sampling
+from lazyds.torch.stream.position import Cursor, Remainder, Share
+from lazyds.torch.stream.reader import Pass
+
+PADDED = "padded"
+# Past this, threads mostly wait for the GIL.
+_MOST_THREADS = 8
+
+
+class StreamDataset(IterableDataset[Any]):
+    """An iterable of batches, whose order is a pure function of seed, epoch and position.
+
+    Iterate over it directly, which prefetches on threads and is fastest, or under
+    `DataLoader(stream, batch_size=None)` with any number of workers. The batches are the same.
+    `keys`, `in_memory`, `transform`, `decode` and `as_tuple` are as in `MapDataset`.
+
+    Args:
+        ds: Any dataset with a `sample` dimension: a source, a cache or a view.
+        batch_size: Samples in each of this rank's batches.
+        shuffle: `True` for a global shuffle. `"block"` reads each chunk once an epoch, for data
+            that is remote, compressed or larger than memory.
+        seed: Decides the order and the built-in augmentations. All ranks need the same one.
+        rank: With `world_size`, defaults to what `torch.distributed` says.
+        remainder: `"pad"` repeats up to one sample a rank, so that all have as many. `"drop"`
+            gives only full batches. `"exact"` gives each sample once, and ranks may differ by one.
+        batch_transform: Maps one batch to another, on the prefetch threads.
+        augment: Built-in augmentations, seeded by sample and epoch.
+        weights: A weight for each sample. An epoch then has as many draws as there are samples.
+        memory_budget: What the block shuffle may hold in each process.
+        mark_padded: Add the boolean `padded` to batches. The default does so for dicts where
+            there are several ranks and `remainder="pad"`.
+        threads: Prefetch threads. The default is one a core up to 8, and one in a worker.
+        device: Where batches are moved to, ahead of their use.
+    """
+
+    def __init__(
+        self,
+        ds: xr.Dataset,
+        batch_size: int,
+        *,
+        keys: Sequence[str] | None = None,
+        shuffle: bool | Literal["block"] = True,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        remainder: Remainder = "pad",
+        in_memory: bool = False,
+        transform: Transform = None,
+        batch_transform: Callable[[Any], Any] | None = None,
+        decode: Decode = "tensor",
+        augment: Augment = None,
+        as_tuple: bool = False,
+        weights: Any = None,
+        memory_budget: int | str = "1GiB",
+        mark_padded: bool | None = None,
+        threads: int | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        if operator.index(batch_size) < 1 or (threads or 0) < 0:
+            raise ValueError("batch_size must be positive, and threads must not be negative.")
+        if remainder not in ("pad", "drop", "exact"):
+            raise ValueError(f"remainder must be 'pad', 'drop' or 'exact', not {remainder!r}.")
+        if remainder == "exact" and weights is not None:
+            raise ValueError("remainder='exact' gives each sample once, which weights cannot.")
+        table = adapted_table(ds, keys, as_tuple=as_tuple, in_memory=in_memory)
+        budget = parse_bytes(memory_budget)
+        self._sampling = plan_sampling(table, shuffle, operator.index(seed), budget, weights)
+        self._alone = rank is None and not _in_group()
+        self._share = Share(len(table), 0, int(batch_size), *_place(rank, world_size), remainder)
+        if len(table) and not self._share.steps and remainder == "drop":
+            warn(f"remainder='drop' leaves no full batch of {len(table)} samples. Use 'pad'.")
+        self._mark_dicts = self._mark_all = bool(mark_padded)
+        if mark_padded is None:
+            self._mark_dicts = remainder == "pad" and self._share.world_size > 1 and not as_tuple
+        if self._mark_dicts and PADDED in table.fields:
+            raise DatasetError(f"Batches need the name {PADDED!r}. Rename that variable.")
+        self._presenter = Presenter(ds, table, decode, augment, transform, as_tuple)
+        self._batch_transform = None if batch_transform is None else ByValue(batch_transform)
+        self._threads, self._in_memory = threads, in_memory
+        self._device = None if device is None else torch.device(device)
+        self._data = _identify(table) if in_memory else None
+        self._table = held_in_memory(table) if in_memory else table
+        self._cursor = Cursor()
+        recycle_batches()
+        # The epoch, the start and the batches given, of the pass that this process last took from.
+        self._taken = (0, 0, 0)
+        self._resumed_worker = False
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next pass belongs to."""
+        return self._cursor.epoch
+
+    def __len__(self) -> int:
+        """The batches in this rank's next pass, which after a resume is the rest of the epoch."""
+        return replace(self._share, start=self._cursor.start).steps
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch. A position that was resumed is kept if it is in this epoch."""
+        if operator.index(epoch) != self.epoch:
+            self._move(epoch, 0)
+
+    def set_step(self, step: int) -> None:
+        """Go to where a run of whole epochs is after `step` batches."""
+        if step < 0:
+            raise ValueError(f"step must not be negative, and is {step}.")
+        # Rank 0 has the most batches, and all ranks must agree.
+        epoch, within = divmod(step, max(1, replace(self._share, rank=0).steps))
+        self._move(epoch, self._share.position_after(within))
+
+    def state_dict(self, *, batches_consumed: int | None = None) -> dict[str, Any]:
+        """Where the stream is, counting the batches that were handed out. It is JSON-safe.
+
+        Args:
+            batches_consumed: How many batches the loop has taken in this pass. Under a stock
+                `DataLoader`'s workers only the loop knows, so there it is required.
+        """
+        state = {"version": 1, "data": self._data_id(), "order": dict(self._order)}
+        epoch, start, steps = self._taken
+        if worker := get_worker_info():
+            own = [*self._worker_id(worker), steps]
+            return state | {"epoch": epoch, "position": start, "worker": own}
+        if batches_consumed is None and self._cursor.in_workers:
+            raise DatasetError(
+                "DataLoader workers read ahead, so the stream cannot know how many batches were "
+                "consumed. Pass state_dict(batches_consumed=n), counting from the start of this "
+                "pass, or use torchdata's StatefulDataLoader."
+            )
+        if batches_consumed is not None:
+            epoch, start = self.epoch, self._cursor.last_start
+            steps = operator.index(batches_consumed)
+        share = replace(self._share, start=start)
+        if not 0 <= steps <= replace(share, rank=0).steps:
+            raise ValueError(
+                f"batches_consumed is {steps}, but this pass has {share.steps} batches. Count "
+                "from the start of the pass, not of the run."
+            )
+        return state | {"epoch": epoch, "position": share.position_after(steps)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Start the next pass where a state was taken, with any workers, ranks or batch size."""
+        if state.get("version") != 1 or not {"data", "order", "epoch", "position"} <= set(state):
+            raise DatasetError("This is not what this StreamDataset's state_dict returns.")
+        if state["order"] != self._order or state["data"] != self._data_id():
+            what = "data or keys" if state["data"] != self._data_id() else "order"
+            raise DatasetError(
+                f"The state is of a stream with other {what}, so resuming would repeat or lose "
+                f"samples. It had {state['order']}, and this has {self._order}. Make the "
+                "stream as it was, or start afresh with set_epoch."
+            )
+        epoch, position, worker = state["epoch"], state["position"], get_worker_info()
+        if not 0 <= position <= self._share.size:
+            raise DatasetError(f"The state is damaged: no epoch has a position {position}.")
+        if worker or "worker" in state:
+            if not worker or state.get("worker", [])[:-1] != self._worker_id(worker):
+                raise DatasetError(
+                    "A StatefulDataLoader's state resumes only with the same workers, ranks and "
+                    "batch size. To change those, save stream.state_dict(batches_consumed=n)."
+                )
+            self._taken, self._resumed_worker = (epoch, position, state["worker"][-1]), True
+        # The end of one epoch is the start of the next. A stateful loader restores its state
+        # only when the loop begins, which is after the user has chosen that next epoch.
+        elif self.epoch == epoch + 1 and not replace(self._share, start=position, rank=0).steps:
+            self._move(epoch + 1, 0)
+        else:
+            self._move(epoch, position)
+
+    def __iter__(self) -> Iterator[Any]:
+        worker = get_worker_info()
+        if worker and self._device:
+            raise DatasetError("device= cannot work in DataLoader workers. Use num_workers=0.")
+        if self._alone and _in_group() and torch.distributed.get_world_size() > 1:
+            raise DatasetError(
+                "The stream was made before init_process_group, so every rank would get all the "
+                "samples. Make it afterwards, or pass rank and world_size."
+            )
+        number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
+        epoch, start, given = *self._cursor.begin(worker.id if worker else None), 0
+        if self._resumed_worker:
+            epoch, start, given = self._taken
+        self._taken, self._resumed_worker = (epoch, start, given), False
+        share = replace(self._share, start=start)
+        steps = range(number, share.steps, workers)[given:]
+
+        def ended() -> None:
+            self._cursor.end(epoch, number, workers)
+            if not worker:
+                # With remainder="exact" this rank may have had a batch fewer than the first.
+                self._taken = epoch, start, replace(share, rank=0).steps
+
+        if not steps:
+            ended()
+            return iter(())
+        threads = 1 if worker else usable_cores(_MOST_THREADS)
+        threads = threads if self._threads is None else self._threads
+        return self._run(epoch, share, steps, given, threads, ended)
+
+    def _run(
+        self,
+        epoch: int,
+        share: Share,
+        steps: range,
+        given: int,
+        threads: int,
+        ended: Callable[[], None],
+    ) -> Iterator[Any]:
+        mover = Mover(self._device) if self._device else None
+        slow_reads = any(column.block_rows for _, column in self._table.columns())
+        work = Pass(
+            self._table,
+            Epoch(self._sampling, epoch),
+            share,
+            steps,
+            functools.partial(self._finish, mover),
+            costly=slow_reads or self._presenter.works_per_sample or bool(self._batch_transform),
+            windowed=self._sampling.blocks is not None and not self._in_memory,
+        )
+        with contextlib.closing(work.batches(threads)) as batches:
+            # Each pass counts for itself, since a loop may take a look at another in its midst.
+            for count, batch in enumerate(batches, given + 1):
+                self._taken = epoch, share.start, count
+                yield mover.receive(batch) if mover else batch
+        ended()
+
+    def _finish(
+        self, mover: Mover | None, raw: Batch, rows: Rows, seeds: Seeds, positions: Rows
+    ) -> Any:
+        batch = collate(self._presenter.items(raw, rows, seeds))
+        if self._mark_dicts if isinstance(batch, dict) else self._mark_all:
+            batch = _marked(batch, torch.from_numpy(positions >= self._sampling.size))
+        if self._presenter.as_tuple and isinstance(batch, list):
+            batch = tuple(batch)
+        if self._batch_transform:
+            batch = self._batch_transform(batch)
+        return mover.send(batch) if mover else batch
+
+    def _move(self, epoch: int, position: int) -> None:
+        self._cursor.move(epoch, position)
+        self._taken = self.epoch, self._cursor.start, 0
+
+    def _worker_id(self, worker: Any) -> list[int]:
+        return [worker.id, worker.num_workers, self._share.world_size, self._share.batch_size]
+
+    def _data_id(self) -> str:
+        self._data = self._data or _identify(self._table)
+        return self._data
+
+    @functools.cached_property
+    def _order(self) -> dict[str, Any]:
+        each = self._sampling
+        return {
+            "samples": each.size,
+            "seed": each.seed,
+            "shuffle": each.shuffle,
+            "blocks": each.blocks and f"{each.blocks.per_window} of {each.blocks.rows} rows",
+            "weights": None if each.cumulative is None else digest_arrays([each.cumulative]),
+        }
+
+    def __repr__(self) -> str:
+        return f"StreamDataset({len(self)} batches of {self._presenter.keys}, epoch {self.epoch})"
+
+
+def _marked(batch: Any, padded: torch.Tensor) -> Any:
+    if isinstance(batch, dict):
+        return batch | {PADDED: padded}
+    if isinstance(batch, list):
+        return [*batch, padded]
+    raise DatasetError(
+        f"mark_padded has no place in a batch of type {type(batch).__name__}. Have the transform "
+        "return a dict or a plain tuple."
+    )
+
+
+def _in_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    if rank is None and world_size is None:
+        if _in_group():
+            return torch.distributed.get_rank(), torch.distributed.get_world_size()
+        if os.environ.get("WORLD_SIZE", "1") != "1":
+            warn(
+                "WORLD_SIZE is set but torch.distributed is not initialized, so every rank would "
+                "get all the samples. Call init_process_group first, or pass rank and world_size."
+            )
+        return 0, 1
+    if rank is None or world_size is None or not 0 <= rank < world_size:
+        raise ValueError(f"Give both rank and a larger world_size, not {rank} and {world_size}.")
+    return int(rank), int(world_size)
+
+
+def _identify(table: Table) -> str:
+    """A digest of a table's data that survives a move, and an edit to the code that derives it."""
+    printer, digests = Fingerprinter(os.path.basename, versioned=True), {}
+    for name, column in table.columns():
+        with contextlib.suppress(UnidentifiedError):
+            digests[name] = printer.of(column)
+    return digest_json([sorted(table.fields), digests])

@@ -1,0 +1,223 @@
+"""The order of an epoch, as a pure function of seed, epoch and position. No order is ever held."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from lazyds.convert.dataset import from_dataset
+from lazyds.errors import DatasetError, warn
+from lazyds.model.column import Selected
+from lazyds.model.draws import Seeds, draw, seed_of, uniform
+from lazyds.model.runs import Rows
+from lazyds.model.table import SAMPLE, Table
+from lazyds.progress import format_bytes
+from lazyds.views.selection import codes_of
+
+# Up to this size a permutation is a sorted table. A Feistel network mixes tiny ranges poorly.
+_TABLE_SIZE = 4096
+_ROUNDS = 6
+
+
+class Permutation:
+    """A seeded shuffle of `range(size)`, in memory that grows with the square root of its size.
+
+    It is a Feistel network over the cells of a grid just large enough, whose round functions are
+    random tables. A result past the end goes through again.
+    """
+
+    def __init__(self, size: int, seed: np.uint64) -> None:
+        self.size = size
+        if size <= _TABLE_SIZE:
+            self._table = np.argsort(draw(seed, np.arange(size)))
+            return
+        self._width = math.isqrt(size - 1) + 1
+        bits = draw(seed, np.arange(_ROUNDS * self._width)).reshape(_ROUNDS, -1)
+        self._table = (bits % np.uint64(self._width)).astype(np.int64)
+
+    def __call__(self, positions: Rows) -> Rows:
+        if self.size <= _TABLE_SIZE:
+            return self._table[positions]
+        results = self._scramble(positions)
+        while len(outside := np.flatnonzero(results >= self.size)):
+            results[outside] = self._scramble(results[outside])
+        return results
+
+    def _scramble(self, cells: Rows) -> Rows:
+        left = cells // self._width
+        right = cells - left * self._width
+        for table in self._table:
+            left += table.take(right)
+            left -= self._width * (left >= self._width)
+            left, right = right, left
+        return left * self._width + right
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """The shape of a block shuffle: `per_window` blocks of `rows` are mixed at a time."""
+
+    rows: int
+    per_window: int
+
+    def windows(self, size: int) -> int:
+        """The last window takes what is left, which is from a half to one and a half of one."""
+        return max(1, round(size / (self.rows * self.per_window)))
+
+
+class BlockShuffle:
+    """Shuffles blocks of neighbouring rows, then deals a row from each block of a window in turn.
+
+    Dealing in turn mixes a batch as well as can be. And since ranks take positions in turn too,
+    each block goes to one rank whenever their number divides the blocks of a window.
+    """
+
+    def __init__(self, size: int, blocks: Blocks, seed: int, epoch: int) -> None:
+        self.size, self.blocks = size, blocks
+        self._whole, self._tail = divmod(size, blocks.rows)
+        self._block_order = Permutation(self._whole, seed_of("blocks", seed, epoch))
+        self._row_order = Permutation(blocks.rows, seed_of("rows", seed, epoch))
+        self._tail_order = Permutation(self._tail, seed_of("tail", seed, epoch))
+        self._turns = seed_of("turns", seed, epoch)
+
+    def __call__(self, positions: Rows) -> Rows:
+        rows, width, tail = self.blocks.rows, self.blocks.per_window, self._tail
+        last = self.blocks.windows(self.size) - 1
+        window = np.minimum(positions // (rows * width), last)
+        within = positions - window * (rows * width)
+        # The short block at the end of the data takes part in the last window's first rounds.
+        whole = self._whole - last * width
+        early = (window == last) & (within < tail * (whole + 1))
+        late = (window == last) & ~early
+        slots = np.where(early, whole + 1, np.where(late, max(1, whole), width))
+        turn, slot = np.divmod(within - late * tail, slots)
+        short = early & (slot == whole)
+        results = np.empty(len(positions), np.int64)
+        results[short] = self._whole * rows + self._tail_order(turn[short])
+        block = self._block_order((window * width + slot)[~short])
+        offset = (draw(self._turns, block) % np.uint64(rows)).astype(np.int64)
+        results[~short] = block * rows + (self._row_order(turn[~short]) + offset) % rows
+        return results
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """All that decides the order but the epoch.
+
+    Attributes:
+        stored_order: The rows in the order in which they are stored, where that is another.
+        cumulative: The running sum of the weights, in stored order.
+    """
+
+    size: int
+    seed: int
+    shuffle: bool
+    blocks: Blocks | None = None
+    stored_order: Rows | None = None
+    cumulative: NDArray[np.float64] | None = None
+
+
+class Epoch:
+    """One epoch's order. A position gives a draw, and a draw gives a row.
+
+    Without weights the draw is the row. With them, draw `v` of `n` falls at random in the `v`-th
+    of `n` equal parts of the total weight. So neighbouring draws are neighbouring rows, which the
+    block shuffle needs, and each row is drawn within two of its expected number of times.
+    """
+
+    def __init__(self, sampling: Sampling, epoch: int) -> None:
+        self.sampling = sampling
+        self._jitter = seed_of("weights", sampling.seed, epoch)
+        self._augment = seed_of("augment", sampling.seed, epoch)
+        self._order: Permutation | BlockShuffle | None = None
+        if sampling.blocks:
+            self._order = BlockShuffle(sampling.size, sampling.blocks, sampling.seed, epoch)
+        elif sampling.shuffle:
+            self._order = Permutation(sampling.size, seed_of("order", sampling.seed, epoch))
+
+    def __call__(self, positions: Rows) -> tuple[Rows, Seeds]:
+        """The row at each position, and the seed for its augmentation."""
+        size, cumulative = self.sampling.size, self.sampling.cumulative
+        if len(positions) and positions[-1] >= size:
+            # Padding repeats the end of the epoch, whose blocks are already in memory.
+            positions = np.where(positions < size, positions, size - 1 - positions % size)
+        rows = draws = self._order(positions) if self._order else positions
+        if cumulative is not None:
+            targets = (draws + uniform(self._jitter, draws)) * (cumulative[-1] / size)
+            below_total = np.minimum(targets, np.nextafter(cumulative[-1], 0))
+            rows = np.searchsorted(cumulative, below_total, "right")
+        if self.sampling.stored_order is not None:
+            rows = self.sampling.stored_order[rows]
+        # Seeded by its draw, a row that weights repeat gets other pixels each time.
+        return rows, draw(self._augment, rows if cumulative is None else draws)
+
+
+# One window is dealt while the next is read, and the last may be half as large again.
+WINDOWS_IN_BUDGET = 3
+# Larger blocks read no faster, and more of them mix better.
+_BLOCK_BYTES = 1 << 20
+_FEWEST_BLOCKS = 96
+# The common numbers of ranks divide this.
+_BLOCKS_MULTIPLE = 48
+_INDEX_BYTES = 64
+
+
+def balanced_weights(ds: xr.Dataset, key: str = "label") -> NDArray[np.float64]:
+    """A weight for each sample, such that every value of `key` is drawn equally often."""
+    classes = codes_of(from_dataset(ds), key)
+    return np.asarray(1.0 / np.bincount(classes)[classes])
+
+
+def plan_sampling(table: Table, shuffle: object, seed: int, budget: int, weights: Any) -> Sampling:
+    if shuffle not in (True, False, "block"):
+        raise ValueError(f"shuffle must be True, False or 'block', not {shuffle!r}.")
+    blocks = stored_order = cumulative = None
+    if shuffle == "block" and len(table):
+        blocks, stored_order = _plan_blocks(table, budget)
+    if weights is not None:
+        values = np.asarray(weights, np.float64)
+        sound = np.isfinite(values).all() and (values >= 0).all() and 0 < values.sum() < np.inf
+        if values.shape != (len(table),) or not sound:
+            raise DatasetError(
+                f"weights must be {len(table)} finite numbers, none negative and not all zero; "
+                f"these have shape {values.shape} and a sum of {values.sum()}."
+            )
+        cumulative = np.cumsum(values if stored_order is None else values[stored_order])
+    return Sampling(len(table), seed, bool(shuffle), blocks, stored_order, cumulative)
+
+
+def sample_bytes(table: Table) -> int:
+    """What a sample takes on average."""
+    return math.ceil(sum(column.nbytes for _, column in table.columns()) / max(1, len(table)))
+
+
+def _plan_blocks(table: Table, budget: int) -> tuple[Blocks, Any]:
+    size, each = len(table), sample_bytes(table) + _INDEX_BYTES
+    heaviest = max(table.fields.values(), key=lambda field: field.column.nbytes)
+    column = heaviest.column
+    grain = max(column.grain, column.block_rows or 1)
+    if heaviest.dims[0] != SAMPLE:
+        grain = math.ceil(grain * size / max(1, len(column)))
+    window = max(1, budget // WINDOWS_IN_BUDGET // each)
+    rows = max(1, min(_BLOCK_BYTES // each, min(window, size) // _FEWEST_BLOCKS))
+    if size > window or rows >= grain:
+        rows = max(1, rows // grain) * grain
+    count = max(1, window // rows)
+    if size > window and count < 32:
+        warn(
+            f"A memory_budget of {format_bytes(budget)} mixes only {count} of this dataset's "
+            f"chunks at a time, so batches will be full of neighbours. Allow "
+            f"{format_bytes(_FEWEST_BLOCKS * rows * each * WINDOWS_IN_BUDGET)}, or materialize "
+            "it, which gives small chunks."
+        )
+    multiple = _BLOCKS_MULTIPLE if count >= _FEWEST_BLOCKS else 8 if count >= 8 else 1
+    if heaviest.dims[0] != SAMPLE:
+        column = table.ragged[heaviest.dims[0]].count
+    # Only the outermost selection is undone. To look deeper would change released orders.
+    stored = column.rows if isinstance(column, Selected) else None
+    in_order = stored is None or (np.diff(stored) >= 0).all()
+    order = None if stored is None or in_order else np.argsort(stored, kind="stable")
+    return Blocks(rows, count // multiple * multiple), order

@@ -1,0 +1,1 @@
+"""Tables that rearrange the samples of other tables, and copy nothing."""

@@ -1,0 +1,84 @@
+"""Tables end to end."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lazyds.convert.blocks import folded
+from lazyds.errors import DatasetError
+from lazyds.model.arrays import Memory
+from lazyds.model.attrs import is_packing, join_attrs, same_value
+from lazyds.model.runs import offsets_of
+from lazyds.model.table import CACHE_ATTRS, Field, Ragged, Table, make_origin
+from lazyds.model.views import Joined
+
+# Equal numbers mean different things in datasets that differ in one of these attrs.
+_MEANING = {"class_to_index", "units", "u", "_FillValue", "missing_value"}
+_MEANING |= {"encoded", "mode", "exif_orientation"}
+
+
+def concat_tables(tables: list[Table]) -> Table:
+    """The table of all the samples of some tables that are alike."""
+    first = tables[0]
+    for number, table in enumerate(tables):
+        len(table)
+        _check_alike(first, table, number)
+    items = first.item_names()
+    fields = {}
+    for name, each in first.fields.items():
+        parts = [table.fields[name] for table in tables]
+        column = folded(Joined([part.column for part in parts])) if name in items else each.column
+        attrs = _common([part.attrs for part in parts], f" of {name!r}")
+        fields[name] = replace(each, column=column, attrs=attrs)
+    ragged = {dim: _joined_ragged(tables, dim) for dim in first.ragged}
+    attrs = _common([table.attrs for table in tables], "")
+    if any("lazyds" in table.attrs for table in tables):
+        attrs = {name: value for name, value in attrs.items() if name not in CACHE_ATTRS}
+    return Table(fields, ragged, attrs)
+
+
+def _check_alike(first: Table, other: Table, number: int) -> None:
+    if first.fields.keys() != other.fields.keys():
+        raise DatasetError(
+            f"Dataset 0 has the variables {sorted(first.fields)}, but dataset {number} has "
+            f"{sorted(other.fields)}. Keep those that all have, as ds[[...]]."
+        )
+    items = first.item_names()
+    for name, ours in first.fields.items():
+        theirs = other.fields[name]
+        if _form(ours) != _form(theirs) or first.ragged_dim(name) != other.ragged_dim(name):
+            raise DatasetError(
+                f"{name!r} is {_form(ours)} in dataset 0, but {_form(theirs)} in dataset {number}. "
+                "Make them alike with astype or rename, or drop the variable."
+            )
+        if name not in items and not same_value(ours.column.load(), theirs.column.load()):
+            raise DatasetError(
+                f"{name!r} has no 'sample' dimension, and differs between datasets 0 and {number}. "
+                "Drop it with drop_vars."
+            )
+
+
+def _form(field: Field) -> str:
+    return f"{field.column.dtype} on {field.dims} with rows of shape {field.column.shape[1:]}"
+
+
+def _common(all_attrs: Sequence[dict[str, Any]], whose: str) -> dict[str, Any]:
+    common, differing = join_attrs(all_attrs)
+    for name in differing:
+        if name in _MEANING or is_packing(name, all_attrs):
+            raise DatasetError(
+                f"The datasets differ in the attribute {name!r}{whose}, so equal numbers would "
+                "mean different things. Open images with one class_map, and convert other values "
+                "to one scale."
+            )
+    return common
+
+
+def _joined_ragged(tables: list[Table], dim: str) -> Ragged:
+    parts = [table.ragged[dim] for table in tables]
+    shifts = offsets_of(np.array([table.sizes[dim] for table in tables]))
+    starts = [part.start.load() + shift for part, shift in zip(parts, shifts, strict=False)]
+    origin = make_origin([part.origin for part in parts], int(shifts[-1]))
+    return Ragged(Memory(np.concatenate(starts)), Joined([part.count for part in parts]), origin)

@@ -1,0 +1,103 @@
+"""Tables of chosen samples."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lazyds.convert.blocks import folded
+from lazyds.digests import digest_arrays
+from lazyds.errors import DatasetError
+from lazyds.model.arrays import Memory
+from lazyds.model.column import Selected
+from lazyds.model.runs import Rows, offsets_of
+from lazyds.model.table import SAMPLE, Ragged, Table, make_origin
+from lazyds.model.views import Spliced
+
+
+def as_rows(rows: Any, length: int) -> Rows:
+    """Any way of choosing rows as an array of positions of our own, all in range."""
+    if isinstance(rows, slice):
+        return np.arange(*rows.indices(length))
+    array = np.atleast_1d(np.asarray(rows))
+    if array.dtype == bool and array.shape == (length,):
+        return np.flatnonzero(array)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise DatasetError(
+            f"Cannot choose among {length} samples with {array.dtype} values of shape "
+            f"{array.shape}. Give integers, a slice, or a boolean for each sample."
+        )
+    if array.size and not (-length <= array.min() and array.max() < length):
+        bad = array.max() if array.max() >= length else array.min()
+        raise RowError(f"There is no sample {bad}: the dataset has {length}.")
+    array = array.astype(np.int64)
+    return np.where(array < 0, array + length, array)
+
+
+class RowError(DatasetError, IndexError):
+    """A position is past the end of a dataset."""
+
+
+def select_rows(table: Table, rows: Rows) -> Table:
+    """The table of some samples."""
+    fields = {
+        name: replace(each, column=folded(Selected(each.column, rows)))
+        if each.dims[:1] == (SAMPLE,)
+        else each
+        for name, each in table.fields.items()
+    }
+    ragged = {
+        dim: Ragged(Selected(each.start, rows), Selected(each.count, rows), each.origin)
+        for dim, each in table.ragged.items()
+    }
+    return narrowed(Table(fields, ragged, table.attrs))
+
+
+def narrowed(table: Table) -> Table:
+    """The same samples, with only the ragged values that they use, in the order of their use."""
+    fields, ragged = dict(table.fields), dict(table.ragged)
+    for dim, each in table.ragged.items():
+        starts, counts = each.start.load(), each.count.load()
+        first, owner = _distinct_runs(starts, counts)
+        offsets = offsets_of(counts[first])
+        new_starts = offsets[owner]
+        used = counts > 0
+        if offsets[-1] == table.sizes[dim] and np.array_equal(new_starts[used], starts[used]):
+            continue
+        runs = starts[first], counts[first]
+        origin = make_origin([each.origin, digest_arrays(runs)], int(offsets[-1]))
+        ragged[dim] = Ragged(Memory(new_starts), each.count, origin)
+        for name, field in table.fields.items():
+            if table.ragged_dim(name) == dim:
+                fields[name] = replace(field, column=folded(Spliced(field.column, *runs)))
+    return Table(fields, ragged, table.attrs)
+
+
+def _distinct_runs(starts: Rows, counts: Rows) -> tuple[Rows, Rows]:
+    """The first sample to have each distinct run, and for each sample which of those it shares."""
+    order = np.lexsort((counts, starts))
+    new = np.ones(len(order), bool)
+    new[1:] = (np.diff(starts[order]) != 0) | (np.diff(counts[order]) != 0)
+    leader = np.empty_like(order)
+    leader[order] = order[new][np.cumsum(new) - 1]
+    return np.unique(leader, return_inverse=True)
+
+
+def codes_of(table: Table, what: Any) -> Rows:
+    """A number for each sample, equal where a variable's values, or the given values, are equal."""
+    if isinstance(what, str):
+        field = table.only([what]).fields[what]
+        values = field.column.load() if field.dims[0] == SAMPLE else np.empty((0, 0))
+    else:
+        values = np.asarray(what)
+    if values.shape not in ((len(table),), (len(table), 1)):
+        name = repr(what) if isinstance(what, str) else f"An array of shape {values.shape}"
+        raise DatasetError(
+            f"{name} cannot group {len(table)} samples: it takes one value for each."
+        )
+    values = values.reshape(-1)
+    # Records are runs of equal names, and sorting millions of names is slow.
+    starts = np.ones(len(values), bool)
+    starts[1:] = values[1:] != values[:-1]
+    codes: Rows = np.unique(values[starts], return_inverse=True)[1][np.cumsum(starts) - 1]
+    return codes

@@ -1,0 +1,171 @@
+"""Caches on a real S3 server process, and behind plain HTTP."""
+
+import json
+import logging
+import socket
+import subprocess
+import sys
+import time
+import uuid
+
+import numpy as np
+import pytest
+import xarray as xr
+
+import lazyds
+from lazyds.cli import main
+from lazyds.storage import retry
+from tests.http_server import Fault, serve
+from tests.making import assert_ragged, flip_byte, numbered, ragged, shard_files, where
+
+SECRET = "a-secret-of-the-tests"
+
+
+@pytest.fixture(scope="module")
+def endpoint():
+    pytest.importorskip("moto")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as server:
+        try:
+            for _ in range(600):
+                with socket.socket() as probe:
+                    if probe.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.kill()
+
+
+@pytest.fixture
+def s3(endpoint):
+    """The file system, and the arguments that put a cache in a new bucket."""
+    options = {"endpoint_url": endpoint, "key": "testing", "secret": SECRET}
+    fs = pytest.importorskip("s3fs").S3FileSystem(**options, use_listings_cache=False)
+    fs.mkdir(bucket := uuid.uuid4().hex)
+    return fs, {"cache_dir": f"s3://{bucket}/caches", "storage_options": options}
+
+
+def test_building_finding_and_pruning_on_s3(s3, tmp_path, cache_dir, caplog, capsys):
+    fs, remote = s3
+    caplog.set_level(logging.DEBUG, "lazyds")
+    source, options = ragged(tmp_path / "r.h5"), remote["storage_options"]
+    cached = lazyds.materialize(source, **remote)
+    url = cached.encoding["source"]
+    assert url.startswith("s3://") and cached.checksum == lazyds.materialize(source).checksum
+    assert lazyds.materialize(source, **remote).encoding["source"] == url
+    assert_ragged(lazyds.open(url, storage_options=options), range(20))
+    assert_ragged(xr.open_zarr(url, storage_options=options), range(20))
+    lazyds.verify(cached, storage_options=options)
+    newer = lazyds.materialize(source, force=True, **remote)
+    stored = [*fs.cat(remote["cache_dir"], recursive=True, on_error="omit").values()]
+    local = [path.read_bytes() for path in cache_dir.rglob("*") if path.is_file()]
+    assert not any(SECRET.encode() in each for each in stored + local)
+    assert SECRET not in caplog.text + repr(cached) + repr(cached.encoding)
+    flags = ["--cache-dir", remote["cache_dir"], "--storage-options", json.dumps(options)]
+    assert main(["prune", "--json", *flags]) == 0
+    assert [row["location"] for row in json.loads(capsys.readouterr().out)] == [url]
+    assert not fs.find(url)
+    assert_ragged(newer, range(20))
+    fs.rm_file(newer.encoding["source"] + "/points/c.0.0")
+    with pytest.raises(lazyds.CacheError, match=r"points/c\.0\.0.*missing"):
+        newer.points.load()
+
+
+def test_a_stopped_build_on_s3_resumes(s3, tmp_path, monkeypatch, caplog):
+    from lazyds.cache.write import build
+
+    source = numbered(tmp_path / "a.h5")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(build, "describe", lambda *args: 1 / 0)
+        lazyds.materialize(source, **s3[1])
+    caplog.set_level(logging.INFO, "lazyds")
+    assert lazyds.materialize(source, **s3[1]).id.values.tolist() == list(range(100))
+    assert "Resuming with 3 of 3 shards finished" in caplog.messages
+
+
+def test_both_adapters_read_s3_in_forked_workers(s3, tmp_path):
+    torch, adapters = pytest.importorskip("torch"), pytest.importorskip("lazyds.torch")
+    cached = lazyds.materialize(numbered(tmp_path / "a.h5", 40), **s3[1])
+    items, stream = adapters.MapDataset(cached), adapters.StreamDataset(cached, 10, shuffle="block")
+    assert items[3]["id"] == 3
+    for dataset, batch_size in ((items, 10), (stream, None)):
+        loader = torch.utils.data.DataLoader(dataset, batch_size, num_workers=2, timeout=100)
+        assert sorted(int(n) for batch in loader for n in batch["x"][:, 0]) == list(range(40))
+
+
+@pytest.fixture
+def served(tmp_path, cache_dir):
+    """A server, the URL of a cache of 16 MB in 8 shards, and that cache on the disk."""
+    pytest.importorskip("aiohttp")
+    cached = lazyds.materialize(numbered(tmp_path / "a.h5", 4000, 1024, 100), shard_bytes="2MiB")
+    with serve(cache_dir) as server:
+        yield server, server.url(where(cached).relative_to(cache_dir).as_posix()), cached
+
+
+def shard_requests(server):
+    return [request for request in server.gets if "/x/c." in request.path]
+
+
+def test_http_reads_are_merged_and_retried(served, monkeypatch):
+    monkeypatch.setattr(retry, "PAUSES", (0,) * len(retry.PAUSES))
+    server, url, _ = served
+    ds = lazyds.open(url)
+    assert lazyds.select(ds, range(400)).x.values[:, 0].tolist() == list(range(400))
+    assert len(shard_requests(server)) == 2
+    server.fail(Fault(status=503), Fault(cut_after=10), Fault(hang_up=True))
+    assert lazyds.select(ds, [3999, 7]).x.values[:, 0].tolist() == [3999, 7]
+    server.ranges = False
+    assert lazyds.select(ds, [2000]).x.values[0, 0] == 2000
+    server.always = Fault(wrong_bytes=True)
+    with pytest.raises(lazyds.CacheError, match="CRC32C"):
+        ds.x.load()
+
+
+def test_a_signed_url_reaches_the_server_and_no_message(served):
+    server, url, _ = served
+    ds = lazyds.open(f"{url}?token={SECRET}")
+    assert ds.id.values[5] == 5 and server.gets[-1].query == f"token={SECRET}"
+    server.always = Fault(status=403)
+    with pytest.raises(lazyds.CacheError, match="403") as caught:
+        ds.x.load()
+    assert SECRET not in str(caught.value) + ds.encoding["source"]
+
+
+@pytest.mark.parametrize(("world_size", "reorder"), [(1, False), (4, False), (1, True)])
+def test_the_block_shuffle_fetches_each_chunk_about_once(served, world_size, reorder):
+    adapters = pytest.importorskip("lazyds.torch")
+    server, url, _ = served
+    ds, seen = lazyds.open(url), []
+    if reorder:
+        ds = lazyds.select(ds, np.random.default_rng(0).permutation(4000))
+    for rank in range(world_size):
+        options = {"memory_budget": "14MB", "rank": rank, "world_size": world_size}
+        for batch in adapters.StreamDataset(ds, 64, shuffle="block", **options):
+            seen += batch["x"][:, 0].tolist()
+    assert sorted(seen) == list(range(4000))
+    assert sum(request.length for request in shard_requests(server)) < 1.1 * 4000 * 4096
+
+
+def test_the_shard_cache_keeps_to_its_limit_and_mends_itself(served, tmp_path):
+    server, url, cached = served
+
+    def copies():
+        return list((tmp_path / "local").rglob("c.*"))
+
+    def read(limit):
+        server.requests.clear()
+        ds = lazyds.open(url, shard_cache=limit, cache_dir=tmp_path / "local")
+        assert ds.x.values[:, 0].tolist() == list(range(4000))
+        return {request.path for request in shard_requests(server)}
+
+    assert len(read("7MB")) == len(shard_files(cached, "x")) == 8
+    assert len(copies()) == 3 and sum(path.stat().st_size for path in copies()) <= 7e6
+    assert len(read("7MB")) == 5
+    assert len(read("20MB")) == 5
+    assert not read("20MB")
+    flip_byte(copies()[0], 100)
+    assert read("20MB")

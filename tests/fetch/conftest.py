@@ -1,0 +1,31 @@
+import pytest
+
+from lazyds.storage import checksums, retry
+from tests.fetch.parts import DATA
+from tests.http_server import serve
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(retry, "PAUSES", (0.001,) * len(retry.PAUSES))
+
+
+@pytest.fixture
+def server(tmp_path):
+    """Serves `tmp_path`, which holds `data.h5`."""
+    (tmp_path / "data.h5").write_bytes(DATA)
+    with serve(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture
+def hashed(monkeypatch):
+    """The size of each block that is hashed."""
+    sizes, update = [], checksums.Hasher.update
+
+    def counting(self, block):
+        sizes.append(len(block))
+        update(self, block)
+
+    monkeypatch.setattr(checksums.Hasher, "update", counting)
+    return sizes

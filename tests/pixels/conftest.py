@@ -1,4 +1,0 @@
-import importlib.util
-
-# Everything here imports lazyds.torch.
-collect_ignore_glob = [] if importlib.util.find_spec("torch") else ["test_*.py"]
