@@ -15,7 +15,7 @@ import lazyds
 from benchmarks.harness import cores
 from benchmarks.workloads import BATCH, CROP, Array, Batch, Kind, Workload
 from lazyds.convert.dataset import to_dataset
-from lazyds.model.arrays import Saved
+from lazyds.model.arrays import NpyColumn
 from lazyds.model.table import Field, Ragged, Table, make_origin
 from lazyds.torch import Flip, MapDataset, RandomResizedCrop, StreamDataset, collate
 
@@ -96,7 +96,7 @@ def write_cache(workload: Workload, folder: Path) -> None:
     elif workload.kind == "jpeg":
         source = lazyds.Images(workload.tar)
     else:
-        columns = {path.stem: Saved(path) for path in workload.npy.glob("*.npy")}
+        columns = {path.stem: NpyColumn(path) for path in workload.npy.glob("*.npy")}
         fields = {
             "value": Field(("atom", "xyz"), columns["value"]),
             "label": Field(("sample",), columns["label"]),

@@ -18,7 +18,7 @@ from benchmarks.harness import FLAT, Run, Target, number
 from benchmarks.synthetic import Generated, consume, require_each_once, rows_in
 from benchmarks.workloads import BATCH, WrongDataError
 from lazyds.torch import StreamDataset
-from lazyds.torch.stream.order import Epoch, Sampling
+from lazyds.torch.stream.order import EpochOrder, Sampling
 
 OPEN_FILES = 256
 # A global shuffle of more than fits in memory can take very long, and is cut short.
@@ -127,7 +127,7 @@ def many_shards(root: Path, args: Any) -> list[Target]:
 def walk_order(size: int) -> float:
     """The rows per second at which a whole epoch's order is computed."""
     start, step, sums = time.perf_counter(), 1 << 14, [0, 0]
-    epoch = Epoch(Sampling(size, seed=0, shuffle=True), epoch=0)
+    epoch = EpochOrder(Sampling(size, seed=0, shuffle=True), epoch=0)
     for first in range(0, size, step):
         rows = epoch(np.arange(first, min(first + step, size)))[0].astype(np.uint64)
         sums = [sums[0] + int(rows.sum()), sums[1] + int((rows * rows).sum())]

@@ -8,7 +8,7 @@ from xarray.backends import BackendEntrypoint
 
 from lazyds.api.open import open as open_lazily
 from lazyds.convert.blocks import block_lengths
-from lazyds.convert.dataset import from_dataset, to_undasked
+from lazyds.convert.dataset import from_dataset, to_indexed_dataset
 from lazyds.source_protocol import Source
 from lazyds.storage.urls import PathLike, StorageOptions
 
@@ -30,7 +30,7 @@ class LazydsBackend(BackendEntrypoint):
         whole = open_lazily(filename_or_obj, cache_dir=cache_dir, storage_options=storage_options)
         table = from_dataset(whole)
         lengths = block_lengths(table)
-        ds = to_undasked(table).drop_vars(drop_variables or (), errors="ignore")
+        ds = to_indexed_dataset(table).drop_vars(drop_variables or (), errors="ignore")
         for variable in ds.variables.values():
             if variable.dims:
                 first = str(variable.dims[0])

@@ -1,5 +1,6 @@
 """Progress reports that suit a terminal, a notebook or a log file."""
 
+import logging
 import os
 import sys
 import time
@@ -9,6 +10,7 @@ from contextvars import ContextVar
 
 from tqdm import tqdm
 
+logger = logging.getLogger("lazyds")
 _LOG_SECONDS = 30
 _wanted: ContextVar[bool | None] = ContextVar("lazyds_progress", default=None)
 
@@ -47,9 +49,19 @@ def progress(
             lines.write()
 
 
+def log(message: str) -> None:
+    """Say at level INFO what is being done, and why."""
+    logger.info("%s", printable(message))
+
+
 def printable(text: str) -> str:
     """Escape control characters, so that a name cannot steer the terminal it is shown in."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def shortened(value: object, width: int) -> str:
+    text = str(value)
+    return text if len(text) <= width else text[: width - 3] + "..."
 
 
 def format_bytes(size: float) -> str:

@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from lazyds.storage import checksums
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -36,3 +38,16 @@ def shared_data():
     if not os.environ.get("LAZYDS_TEST_DATA"):
         pytest.skip("LAZYDS_TEST_DATA is not set")
     return Path(os.environ["LAZYDS_TEST_DATA"]).resolve()
+
+
+@pytest.fixture
+def hashed(monkeypatch):
+    """The size of each block that is hashed."""
+    sizes, update = [], checksums.Hasher.update
+
+    def counting(self, block):
+        sizes.append(len(block))
+        update(self, block)
+
+    monkeypatch.setattr(checksums.Hasher, "update", counting)
+    return sizes

@@ -14,6 +14,7 @@ from benchmarks.trials import Reader
 from benchmarks.workloads import WrongDataError, workloads
 
 
+@pytest.mark.slow
 def test_the_comparison_runs(tmp_path):
     saved = tmp_path / "results.json"
     options = "--quick --warm --rounds 1 --workers 0 --workloads 3k --only lazyds,memmap,h5py"

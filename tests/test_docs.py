@@ -37,6 +37,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore::lazyds.LazydsWarning")
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.stem)
+@pytest.mark.slow
 def test_python_examples(page, folder, monkeypatch):
     # A dataclass looks its module up.
     module = types.ModuleType("example")
@@ -52,6 +53,7 @@ def test_python_examples(page, folder, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell")
+@pytest.mark.slow
 def test_shell_examples(folder):
     (script,) = blocks(ROOT / "docs/cli.md", "sh")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

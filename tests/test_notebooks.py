@@ -97,6 +97,7 @@ def test_every_notebook_is_listed_and_saved_without_outputs():
 @pytest.mark.parametrize(
     "name", ["explore", "preprocess", pytest.param("resume", marks=needs_torch)]
 )
+@pytest.mark.slow
 def test_a_notebook_runs_and_leaves_nothing_behind(name, tmp_path):
     with started(tmp_path, NOTEBOOKS / f"{name}.ipynb") as client:
         for number, cell in enumerate(client.nb.cells):
@@ -150,6 +151,7 @@ HELD = """
 """
 
 
+@pytest.mark.slow
 def test_rerunning_a_cell_leaks_nothing(kernel):
     kernel.run(HELD)
     counts = []
@@ -170,6 +172,7 @@ def interrupted(kernel, source):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="sends SIGINT")
+@pytest.mark.slow
 def test_an_interrupted_build_runs_again(kernel):
     kernel.run("""
         import signal
@@ -204,6 +207,7 @@ def test_an_interrupted_loop_leaves_no_threads_and_runs_again(kernel):
 
 
 @needs_torch
+@pytest.mark.slow
 def test_functions_of_the_notebook_are_transforms_under_spawn(kernel):
     kernel.run("""
         from torch.utils.data import DataLoader
@@ -251,6 +255,7 @@ def test_functions_of_the_notebook_are_transforms_under_spawn(kernel):
         "xr.apply_ufunc(scale, rows, dask='parallelized')",
     ],
 )
+@pytest.mark.slow
 def test_a_redefined_function_is_a_hit_and_an_edited_one_is_not(kernel, derived):
     def build(factor, offset):
         kernel.run(f"""
@@ -340,6 +345,7 @@ def assert_small_and_unread(ds):
         ds.label[-1].compute()
 
 
+@pytest.mark.slow
 def test_a_million_samples_have_few_tasks_and_a_short_repr_that_reads_nothing(tmp_path):
     path, count = tmp_path / "million.h5", 1_000_000
     with h5py.File(path, "w") as file:

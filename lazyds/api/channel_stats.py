@@ -7,7 +7,7 @@ import xarray as xr
 
 from lazyds.convert.dataset import from_dataset
 from lazyds.errors import DatasetError
-from lazyds.imaging.pictures import Pictures
+from lazyds.imaging.pictures import PictureReader
 from lazyds.progress import progress as reporting
 from lazyds.progress import showing
 from lazyds.statistics.sums import Scatter
@@ -38,7 +38,7 @@ def channel_stats(
         size: First crop each image to its central square and resize it, as `Images` does.
         progress: Whether to report on long work. The default is yes, unless `LAZYDS_PROGRESS=0`.
     """
-    pictures, total = Pictures(from_dataset(ds), key, size), None
+    pictures, total = PictureReader(from_dataset(ds), key, size), None
     with (
         showing(progress),
         reporting("Channel statistics", len(pictures), unit=" images") as advance,

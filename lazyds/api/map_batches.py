@@ -16,7 +16,7 @@ from dask.task_spec import List, Task, TaskRef
 from numpy.typing import DTypeLike
 
 from lazyds.cache.write.tasks import run
-from lazyds.convert.blocks import apart, folded, to_dask
+from lazyds.convert.blocks import fold_into_graph, to_dask, with_distinct_names
 from lazyds.convert.columns import conform, plain_dtype
 from lazyds.convert.dataset import item_table
 from lazyds.convert.graphs import Graph, merged
@@ -24,10 +24,10 @@ from lazyds.errors import DatasetError
 from lazyds.imaging.decode import ImageDecoder
 from lazyds.imaging.fields import layout_of
 from lazyds.model.batches import Batch, check_companions, companion_names
-from lazyds.model.column import Array, Column
+from lazyds.model.column import Array
 from lazyds.model.runs import offsets_of
 from lazyds.model.table import SAMPLE, Table
-from lazyds.model.views import Spliced
+from lazyds.model.views import RunsView
 
 Outputs: TypeAlias = Mapping[str, tuple[DTypeLike, tuple[int, ...]]]
 _BLOCK_BYTES = 64 << 20
@@ -114,21 +114,17 @@ def _edges(table: Table, batch_size: int) -> list[int]:
 
 def _inputs(table: Table, edges: list[int]) -> dict[str, da.Array]:
     """Each variable, and each ragged one's counts, in blocks of the same samples."""
-
-    def cut(column: Column, at: Any) -> da.Array:
-        return to_dask(column, tuple(np.diff(at).tolist()))
-
-    inputs = {}
+    inputs, lengths = {}, tuple(np.diff(edges).tolist())
     for name, field in table.fields.items():
         if dim := table.ragged_dim(name):
             ragged = table.ragged[dim]
             counts = ragged.count.load()
-            values = folded(Spliced(field.column, ragged.start.load(), counts))
-            inputs[name] = cut(values, offsets_of(counts)[edges])
-            inputs[companion_names(name)[0]] = cut(ragged.count, edges)
+            values = fold_into_graph(RunsView(field.column, ragged.start.load(), counts))
+            inputs[name] = to_dask(values, tuple(np.diff(offsets_of(counts)[edges]).tolist()))
+            inputs[companion_names(name)[0]] = to_dask(ragged.count, lengths)
         else:
-            inputs[name] = cut(field.column, edges)
-    return dict(zip(inputs, apart(inputs.values()), strict=True))
+            inputs[name] = to_dask(field.column, lengths)
+    return dict(zip(inputs, with_distinct_names(inputs.values()), strict=True))
 
 
 def _variable(

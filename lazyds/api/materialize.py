@@ -6,26 +6,26 @@ from typing import Any
 import xarray as xr
 from dask.utils import parse_bytes
 
-from lazyds.api.open import Openable, SourceRoot, open_stored, read_source, resolve
+from lazyds.api.open import Openable, SourceRoot, open_build, read_source, resolve
 from lazyds.cache.entry import Recipe
 from lazyds.cache.format.attrs import NESTED
 from lazyds.cache.format.layout import Compression
 from lazyds.cache.keys import derive, schema_of, source_recipe, with_options
-from lazyds.cache.lookup import Want
-from lazyds.cache.read.finished_build import CacheRoot, Stored
-from lazyds.cache.write.tasks import Work
+from lazyds.cache.lookup import CacheLookup
+from lazyds.cache.read.finished_build import CacheRoot, FinishedBuild
+from lazyds.cache.write.tasks import BuildGraph
 from lazyds.convert.dataset import from_dataset
 from lazyds.errors import warn
 from lazyds.fetch.workspace import Workspace, cache_location
 from lazyds.model.provenance import Root
 from lazyds.model.table import CACHE_ATTRS, Table
-from lazyds.model.views import Named
+from lazyds.model.views import RootedView
 from lazyds.progress import showing
 from lazyds.source_protocol import Source
 from lazyds.storage.remote import open_store
 from lazyds.storage.store import Store
 from lazyds.storage.urls import PathLike, StorageOptions
-from lazyds.views.selection import narrowed
+from lazyds.views.selection import narrow_ragged
 
 
 def materialize(
@@ -68,19 +68,21 @@ def materialize(
     workspace = Workspace(cache_dir, storage_options=storage_options, force_download=force_download)
     root = open_store(cache_location(cache_dir), storage_options)
     label = None if version is None else str(version)
-    request = Request(root, workspace, compression, size, label, force or force_download)
+    request = CacheRequest(root, workspace, compression, size, label, force or force_download)
     with showing(progress):
         if isinstance(source_or_dataset, xr.Dataset):
             stored = request.of_table(from_dataset(source_or_dataset))
-        elif isinstance(found := resolve(source_or_dataset, workspace, storage_options), Stored):
+        elif isinstance(
+            found := resolve(source_or_dataset, workspace, storage_options), FinishedBuild
+        ):
             stored = request.of_table(found.table())
         else:
             stored = request.of_source(found)
-    return open_stored(stored, workspace, shard_cache)
+    return open_build(stored, workspace, shard_cache)
 
 
 @dataclass(frozen=True)
-class Request:
+class CacheRequest:
     """One call's options, and the keys that they lead to."""
 
     root: Store
@@ -93,8 +95,8 @@ class Request:
     def recipe_of(self, source: Source) -> Recipe:
         return self._keyed(source_recipe(source, self.workspace))
 
-    def of_source(self, source: Source) -> Stored:
-        if not self.force and (found := Want(self.root, self.recipe_of(source)).find()[0]):
+    def of_source(self, source: Source) -> FinishedBuild:
+        if not self.force and (found := CacheLookup(self.root, self.recipe_of(source)).find()[0]):
             return found
         table = read_source(source, self.workspace)
         try:
@@ -103,22 +105,24 @@ class Request:
         finally:
             table.release()
 
-    def of_table(self, table: Table) -> Stored:
+    def of_table(self, table: Table) -> FinishedBuild:
         root = _only_root(table)
         if isinstance(root, SourceRoot) and root.schema == schema_of(table):
             return self._obtain(table, self._keyed(root.recipe))
         if isinstance(root, CacheRoot) and (itself := self._itself(root, table)):
             return itself
-        table = _without_cache_attrs(narrowed(table))
+        table = _without_cache_attrs(narrow_ragged(table))
         derived = derive(table, self.workspace, versioned=self.version is not None)
         if problem := derived.unidentified:
             warn(
                 f"This dataset's computation involves {problem}, which lazyds cannot identify, "
                 f"so every call builds a new cache. {problem.remedy}"
             )
-        return self._obtain(table, self._keyed(derived.recipe), distrust=derived.distrust)
+        return self._obtain(
+            table, self._keyed(derived.recipe), needs_spot_check=derived.needs_spot_check
+        )
 
-    def _itself(self, root: CacheRoot, table: Table) -> Stored | None:
+    def _itself(self, root: CacheRoot, table: Table) -> FinishedBuild | None:
         """The cache that a table is all of, if it lies here and is stored as asked."""
         record = table.attrs.get("lazyds")
         parts = record.get("parts") if isinstance(record, dict) else None
@@ -127,7 +131,9 @@ class Request:
         asked = {"compression": self.compression, "shard_bytes": self.shard_bytes}
         if any(parts["options"].get(name) != value for name, value in asked.items()):
             return None
-        found, _ = Want(self.root, self._keyed(Recipe(root.description["name"], parts, []))).find()
+        found, _ = CacheLookup(
+            self.root, self._keyed(Recipe(root.description["name"], parts, []))
+        ).find()
         same = found and found.checksum == root.checksum
         return found if found and same and schema_of(found.table()) == schema_of(table) else None
 
@@ -139,20 +145,22 @@ class Request:
         }
         return with_options(recipe, options)
 
-    def _obtain(self, table: Table, recipe: Recipe, *, distrust: bool = False) -> Stored:
-        def agrees(found: Stored) -> bool:
+    def _obtain(
+        self, table: Table, recipe: Recipe, *, needs_spot_check: bool = False
+    ) -> FinishedBuild:
+        def agrees(found: FinishedBuild) -> bool:
             stored = {name: found.column(name) for name in found.layouts}
-            return Work(dict(table.columns())).agrees(stored)
+            return BuildGraph(dict(table.columns())).agrees(stored)
 
-        want = Want(self.root, recipe, self.force, agrees if distrust else None)
-        return want.obtain(lambda: table, self.compression, self.shard_bytes)
+        lookup = CacheLookup(self.root, recipe, self.force, agrees if needs_spot_check else None)
+        return lookup.obtain(lambda: table, self.compression, self.shard_bytes)
 
 
 def _only_root(table: Table) -> Root | None:
     """The source or cache whose untouched variables are all that the table has."""
     roots = {}
     for name, column in table.columns():
-        if not (isinstance(column, Named) and column.name == name):
+        if not (isinstance(column, RootedView) and column.name == name):
             return None
         roots[column.root.token] = column.root
     return roots.popitem()[1] if len(roots) == 1 else None

@@ -11,15 +11,15 @@ import xarray as xr
 
 from lazyds.cache.entry import Recipe
 from lazyds.cache.keys import derive, file_checksum, with_options
-from lazyds.cache.lookup import Want
-from lazyds.cache.read.finished_build import Stored
+from lazyds.cache.lookup import CacheLookup
+from lazyds.cache.read.finished_build import FinishedBuild
 from lazyds.convert.dataset import from_dataset
 from lazyds.digests import digest_json
 from lazyds.errors import DatasetError, warn
 from lazyds.fetch.workspace import Workspace, cache_location
 from lazyds.fingerprint.hashing import Fingerprinter, UnidentifiedError
-from lazyds.imaging.pictures import Pictures
-from lazyds.model.arrays import Memory
+from lazyds.imaging.pictures import PictureReader
+from lazyds.model.arrays import MemoryColumn
 from lazyds.model.table import Field, Table
 from lazyds.progress import printable, showing
 from lazyds.progress import progress as reporting
@@ -91,7 +91,7 @@ def moments(
         raise ValueError("weights= is for the default Inception. Load your network's own first.")
     if not (isinstance(batch_size, int | np.integer) and batch_size > 0):
         raise ValueError(f"batch_size must be a positive whole number, not {batch_size!r}.")
-    pictures, scaling = Pictures(from_dataset(ds), key, size), Normalize(mean, std)
+    pictures, scaling = PictureReader(from_dataset(ds), key, size), Normalize(mean, std)
     if len(pictures) < 2:
         raise DatasetError(f"A covariance takes at least 2 images, not {len(pictures)}. Use more.")
     workspace = Workspace(cache_dir, storage_options=storage_options)
@@ -107,12 +107,12 @@ def moments(
         if not recipe.parts:
             return compute()
         probe = _probe(pictures, extractor) if version is None else np.zeros(1)
-        want = Want(root, recipe, force, lambda stored: _agrees(stored, probe))
-        return _from_stored(want.obtain(lambda: _to_table(compute(), probe)), recipe)
+        lookup = CacheLookup(root, recipe, force, lambda stored: _agrees(stored, probe))
+        return _from_stored(lookup.obtain(lambda: _to_table(compute(), probe)), recipe)
 
 
 def _recipe(
-    pictures: Pictures, extractor: "Extractor", workspace: Workspace, version: str | int | None
+    pictures: PictureReader, extractor: "Extractor", workspace: Workspace, version: str | int | None
 ) -> tuple[Recipe, str | None]:
     """The cache's recipe, which has no parts if there can be no key, and the network's digest."""
     from lazyds.statistics.networks import state_of
@@ -150,14 +150,14 @@ def _recipe(
     return with_options(recipe, options), digest
 
 
-def _probe(pictures: Pictures, extractor: "Extractor") -> Floats:
+def _probe(pictures: PictureReader, extractor: "Extractor") -> Floats:
     """The outputs for a few images, which show edits to code that the key does not cover."""
     rows = np.unique(np.linspace(0, len(pictures) - 1, _PROBE_ROWS).astype(np.int64))
     outputs = [output for picture in pictures.take(rows) for output in extractor([picture])]
     return np.concatenate([each.ravel() for each in outputs if each is not None])
 
 
-def _one_pass(pictures: Pictures, extractor: "Extractor", batch_size: int) -> Moments:
+def _one_pass(pictures: PictureReader, extractor: "Extractor", batch_size: int) -> Moments:
     from lazyds.statistics.networks import different_widths
 
     count = len(pictures)
@@ -193,7 +193,7 @@ def _one_pass(pictures: Pictures, extractor: "Extractor", batch_size: int) -> Mo
     return Moments(total.mean, total.products / (count - 1), count, score_sums=sums)
 
 
-def _agrees(stored: Stored, probe: Floats) -> bool:
+def _agrees(stored: FinishedBuild, probe: Floats) -> bool:
     column = stored.column("probe")
     before = column.load()
     column.release()
@@ -203,16 +203,16 @@ def _agrees(stored: Stored, probe: Floats) -> bool:
 
 def _to_table(result: Moments, probe: Floats) -> Table:
     fields = {
-        "mu": Field(("feature",), Memory(result.mu)),
-        "sigma": Field(("feature", "other_feature"), Memory(result.sigma)),
-        "probe": Field(("probe_value",), Memory(probe)),
+        "mu": Field(("feature",), MemoryColumn(result.mu)),
+        "sigma": Field(("feature", "other_feature"), MemoryColumn(result.sigma)),
+        "probe": Field(("probe_value",), MemoryColumn(probe)),
     }
     if result.score_sums is not None:
-        fields["score_sums"] = Field(("cut", "part", "sum"), Memory(result.score_sums))
+        fields["score_sums"] = Field(("cut", "part", "sum"), MemoryColumn(result.score_sums))
     return Table(fields, attrs={"count": result.count, "network": result.network})
 
 
-def _from_stored(stored: Stored, recipe: Recipe) -> Moments:
+def _from_stored(stored: FinishedBuild, recipe: Recipe) -> Moments:
     table = stored.table()
     arrays = {name: field.column.load() for name, field in table.fields.items()}
     table.release()

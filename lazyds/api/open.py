@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 import xarray as xr
 from dask.utils import parse_bytes
 
-from lazyds.cache.entry import POINTER, Entry, Recipe
+from lazyds.cache.entry import POINTER, CacheEntry, Recipe
 from lazyds.cache.keys import schema_of, source_recipe
-from lazyds.cache.read.finished_build import Stored
-from lazyds.cache.read.shard_copies import Mirror
+from lazyds.cache.read.finished_build import FinishedBuild
+from lazyds.cache.read.shard_copies import ShardCopies
 from lazyds.convert.blocks import Chunks
-from lazyds.convert.dataset import from_dataset, to_dataset, to_undasked
+from lazyds.convert.dataset import from_dataset, to_dataset, to_indexed_dataset
 from lazyds.digests import digest_json
 from lazyds.errors import CacheError
 from lazyds.fetch.workspace import Workspace
@@ -83,15 +83,17 @@ def open(
     workspace = Workspace(cache_dir, storage_options=storage_options)
     with showing(progress):
         found = resolve(source, workspace, storage_options)
-        if isinstance(found, Stored):
-            return open_stored(found, workspace, shard_cache, chunks)
+        if isinstance(found, FinishedBuild):
+            return open_build(found, workspace, shard_cache, chunks)
         ds = _dataset(read_source(found, workspace), chunks)
     # So that `to_hdf5` can refuse to overwrite them, even after the dataset is loaded.
     ds.encoding["source_files"] = workspace.paths()
     return ds
 
 
-def resolve(what: Openable, workspace: Workspace, options: StorageOptions) -> Source | Stored:
+def resolve(
+    what: Openable, workspace: Workspace, options: StorageOptions
+) -> Source | FinishedBuild:
     """The source or the cache that an argument stands for."""
     if isinstance(what, Source):
         return what
@@ -100,11 +102,11 @@ def resolve(what: Openable, workspace: Workspace, options: StorageOptions) -> So
             f"Expected a source such as lazyds.HDF5(...) or a path, got {type(what).__name__}."
             + (" Make it a dataset with .to_dataset()." if isinstance(what, xr.DataArray) else "")
         )
-    stored = find_stored(what, options) if isinstance(what, str | os.PathLike) else None
+    stored = find_build(what, options) if isinstance(what, str | os.PathLike) else None
     return stored or detect(what, workspace)(what)
 
 
-def find_stored(path: PathLike, options: StorageOptions = None) -> Stored | None:
+def find_build(path: PathLike, options: StorageOptions = None) -> FinishedBuild | None:
     """The cache at a path or URL: one build, or the folder that holds its builds."""
     location = normalize(path)
     maybe = not SOURCE_SUFFIX.search(location) if is_url(location) else os.path.isdir(location)
@@ -112,9 +114,9 @@ def find_stored(path: PathLike, options: StorageOptions = None) -> Stored | None
         return None
     store = open_store(location, options)
     try:
-        return Stored(store)
+        return FinishedBuild(store)
     except FileNotFoundError:
-        if found := Entry(store).current():
+        if found := CacheEntry(store).current():
             return found
     marks = (f"{folder}/{name}" for folder in (".", "..") for name in (MARKER, POINTER))
     if not is_url(location) and any(os.path.exists(f"{location}/{mark}") for mark in marks):
@@ -139,21 +141,21 @@ def read_source(source: Source, workspace: Workspace) -> Table:
     return table.rooted(SourceRoot(token, source, workspace, schema_of(table)))
 
 
-def open_stored(
-    stored: Stored,
+def open_build(
+    stored: FinishedBuild,
     workspace: Workspace,
     shard_cache: int | str | None = None,
     chunks: Chunks | None = "auto",
 ) -> xr.Dataset:
     """A build as a dataset, whose `encoding["source"]` says where it is."""
-    mirror = None
+    shard_copies = None
     if shard_cache and is_url(stored.store.location):
         limit = parse_bytes(shard_cache)
-        mirror = Mirror(workspace.root, stored.record["name"], stored.store, limit)
-    ds = _dataset(stored.table(mirror), chunks)
+        shard_copies = ShardCopies(workspace.root, stored.record["name"], stored.store, limit)
+    ds = _dataset(stored.table(shard_copies), chunks)
     ds.encoding["source"] = stored.store.location
     return ds
 
 
 def _dataset(table: Table, chunks: Chunks | None) -> xr.Dataset:
-    return to_undasked(table) if chunks is None else to_dataset(table, chunks)
+    return to_indexed_dataset(table) if chunks is None else to_dataset(table, chunks)

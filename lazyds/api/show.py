@@ -11,7 +11,7 @@ from PIL import Image
 
 from lazyds.convert.dataset import from_dataset
 from lazyds.errors import DatasetError
-from lazyds.imaging.pictures import Picture, Pictures, as_rgb
+from lazyds.imaging.pictures import Picture, PictureReader, as_rgb
 from lazyds.model.column import Column
 from lazyds.model.runs import Rows
 from lazyds.model.table import SAMPLE, Table
@@ -69,7 +69,7 @@ def show(
     if chosen is None:
         chosen = np.sort(np.random.default_rng(seed).choice(len(table), wanted, replace=False))
     captions = _captions(table, label, chosen)
-    images = [_thumbnail(picture) for picture in Pictures(table, key).take(chosen)]
+    images = [_thumbnail(picture) for picture in PictureReader(table, key).take(chosen)]
     return figures.grid(images, captions, columns).displayed()
 
 

@@ -5,9 +5,9 @@ import os
 
 import xarray as xr
 
-from lazyds.api.open import find_stored
+from lazyds.api.open import find_build
 from lazyds.cache.format.metadata import METADATA, content_checksum
-from lazyds.cache.read.finished_build import Stored
+from lazyds.cache.read.finished_build import FinishedBuild
 from lazyds.cache.write.tasks import audit, run
 from lazyds.errors import CacheError
 from lazyds.progress import progress as reporting
@@ -29,14 +29,14 @@ def verify(
     Raises:
         CacheError: It names each shard that is missing or damaged.
     """
-    stored = locate(cache, storage_options)
+    stored = build_of(cache, storage_options)
     with showing(progress):
         problems = find_damage(stored)
     if problems:
         raise damage_error(stored, problems)
 
 
-def damage_error(stored: Stored, problems: dict[str, str]) -> CacheError:
+def damage_error(stored: FinishedBuild, problems: dict[str, str]) -> CacheError:
     lines = "".join(f"\n  {name}: {cause}" for name, cause in problems.items())
     return CacheError(
         f"The cache {stored.store.location} is damaged:{lines}\nBuild it again with "
@@ -44,11 +44,11 @@ def damage_error(stored: Stored, problems: dict[str, str]) -> CacheError:
     )
 
 
-def locate(cache: xr.Dataset | PathLike, options: StorageOptions = None) -> Stored:
+def build_of(cache: xr.Dataset | PathLike, options: StorageOptions = None) -> FinishedBuild:
     """The build that a path names, or that a dataset was opened from."""
     path = cache.encoding.get("source") if isinstance(cache, xr.Dataset) else cache
     path = path if isinstance(path, str | os.PathLike) else None
-    stored = find_stored(path, options) if path else None
+    stored = find_build(path, options) if path else None
     if stored is None:
         what = redact(normalize(path)) if path else f"This {type(cache).__name__}"
         raise CacheError(
@@ -58,10 +58,12 @@ def locate(cache: xr.Dataset | PathLike, options: StorageOptions = None) -> Stor
     return stored
 
 
-def find_damage(stored: Stored) -> dict[str, str]:
+def find_damage(stored: FinishedBuild) -> dict[str, str]:
     """What is wrong with each bad file, by its name within the cache."""
     problems = {}
-    arrays = {n: (stored.dims(n), each, stored.receipts[n]) for n, each in stored.layouts.items()}
+    arrays = {
+        n: (stored.dims(n), each, stored.shard_infos[n]) for n, each in stored.layouts.items()
+    }
     if content_checksum(arrays) != stored.checksum:
         problems[METADATA] = "its arrays do not match the cache's checksum"
     for name, node in stored.nodes.items():
@@ -76,11 +78,17 @@ def find_damage(stored: Stored) -> dict[str, str]:
         for start in range(0, len(shards), _ROUND):
             batch = shards[start : start + _ROUND]
             calls = (
-                (audit, stored.store.child(name), stored.layouts[name], n, stored.receipts[name][n])
+                (
+                    audit,
+                    stored.store.child(name),
+                    stored.layouts[name],
+                    n,
+                    stored.shard_infos[name][n],
+                )
                 for name, n in batch
             )
             for (name, n), verdict in zip(batch, run("audit-shard", calls), strict=True):
                 if isinstance(verdict, str):
                     problems[f"{name}/{stored.layouts[name].file_name(n)}"] = verdict
-                advance(stored.receipts[name][n].size)
+                advance(stored.shard_infos[name][n].size)
     return problems

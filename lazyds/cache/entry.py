@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from lazyds.cache.format.metadata import FORMAT, METADATA
-from lazyds.cache.read.finished_build import Stored
+from lazyds.cache.read.finished_build import FinishedBuild
 from lazyds.digests import digest_json
 from lazyds.storage.store import Store, write
 from lazyds.storage.urls import slug
@@ -41,7 +41,7 @@ class Recipe:
         return digest_json({"format": FORMAT, **self.parts})
 
 
-class Entry:
+class CacheEntry:
     """The builds for one key. Only `prune` deletes one that was ever published."""
 
     def __init__(self, store: Store) -> None:
@@ -55,11 +55,11 @@ class Entry:
         except (FileNotFoundError, KeyError, TypeError, ValueError):
             return None
 
-    def current(self) -> Stored | None:
+    def current(self) -> FinishedBuild | None:
         """The published build."""
         build = self.pointer()
         try:
-            return Stored(self.store.child(build)) if build else None
+            return FinishedBuild(self.store.child(build)) if build else None
         except FileNotFoundError:
             return None
 
@@ -90,10 +90,10 @@ def new_build_id() -> str:
     return f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:8]}"
 
 
-def entry_for(root: Store, recipe: Recipe) -> Entry:
+def entry_for(root: Store, recipe: Recipe) -> CacheEntry:
     """Where a cache is or would be. One made when the source had another name is found too."""
-    own = Entry(root.child(f"{slug(recipe.name)}-{recipe.key}"))
+    own = CacheEntry(root.child(f"{slug(recipe.name)}-{recipe.key}"))
     if own.pointer():
         return own
-    renamed = (Entry(root.child(n)) for n in root.names() if n.endswith(f"-{recipe.key}"))
+    renamed = (CacheEntry(root.child(n)) for n in root.names() if n.endswith(f"-{recipe.key}"))
     return next((entry for entry in renamed if entry.pointer()), own)

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from lazyds.cache.entry import FOLDER_NAME, POINTER, Entry
+from lazyds.cache.entry import FOLDER_NAME, POINTER, CacheEntry
 from lazyds.cache.format.metadata import METADATA
-from lazyds.cache.read.finished_build import NewerFormatError, Stored
+from lazyds.cache.read.finished_build import FinishedBuild, NewerFormatError
 from lazyds.errors import CacheError
 from lazyds.storage.lease import is_lease, lease, live_leases
 from lazyds.storage.stages import MARKER, STAGES
@@ -21,7 +21,7 @@ _BUILD_FILE = re.compile(rf"(.+/)?zarr\.json|.+/c(\.\d+)*|.+{re.escape(TEMPORARY
 
 
 @dataclass(frozen=True)
-class Holding:
+class CacheItem:
     """One build, or one stage such as a download.
 
     Attributes:
@@ -46,14 +46,14 @@ class Holding:
         return f"{self.folder}/{self.build}" if self.build else self.folder
 
 
-def holdings(root: Store) -> list[Holding]:
+def list_items(root: Store) -> list[CacheItem]:
     """All that lazyds keeps in a cache folder, oldest first."""
     found = [each for folder in _own_folders(root, "") for each in _builds(root, folder)]
     for kind in root.child(STAGES).names():
         for folder in _own_folders(root, f"{STAGES}/{kind}/"):
             store = root.child(folder)
             state: State = "building" if live_leases(store) else "current"
-            found.append(Holding(kind, _name(folder), state, folder, None, *_usage(store)))
+            found.append(CacheItem(kind, _name(folder), state, folder, None, *_usage(store)))
     return sorted(found, key=lambda each: each.modified)
 
 
@@ -63,12 +63,12 @@ def prune(
     older_than: float | None = None,
     max_size: int | None = None,
     dry_run: bool = False,
-) -> list[Holding]:
+) -> list[CacheItem]:
     """Delete dead and superseded builds, then by age in seconds, then the oldest past a size.
 
     Returns what was deleted, or in a dry run what would be. Live work is never touched.
     """
-    everything = holdings(root)
+    everything = list_items(root)
     busy = {each.folder for each in everything if each.state == "building"}
     idle = [each for each in everything if each.folder not in busy]
     limit = -1 if older_than is None else time.time() - older_than
@@ -91,22 +91,22 @@ def _own_folders(root: Store, prefix: str) -> Iterator[str]:
                 yield prefix + name
 
 
-def _builds(root: Store, folder: str) -> Iterator[Holding]:
-    entry = Entry(root.child(folder))
+def _builds(root: Store, folder: str) -> Iterator[CacheItem]:
+    entry = CacheEntry(root.child(folder))
     current, live, builds = entry.pointer(), live_leases(entry.store), entry.builds()
     if not builds:
         state: State = "building" if live else "unfinished"
-        yield Holding("cache", _name(folder), state, folder, None, *_usage(entry.store))
+        yield CacheItem("cache", _name(folder), state, folder, None, *_usage(entry.store))
     for build in builds:
         store, sources = entry.store.child(build), ()
         state = "current" if build == current else "superseded"
         try:
-            sources = tuple(source["name"] for source in Stored(store).attrs["sources"])
+            sources = tuple(source["name"] for source in FinishedBuild(store).attrs["sources"])
         except FileNotFoundError:
             state = "damaged" if build == current else "building" if live else "unfinished"
         except CacheError as error:
             state = "newer format" if isinstance(error, NewerFormatError) else "damaged"
-        yield Holding("cache", _name(folder), state, folder, build, *_usage(store), sources)
+        yield CacheItem("cache", _name(folder), state, folder, build, *_usage(store), sources)
 
 
 def _name(folder: str) -> str:
@@ -118,29 +118,29 @@ def _usage(store: Store) -> tuple[int, float]:
     return sum(file.size for file in files), max((file.mtime for file in files), default=0.0)
 
 
-def _delete(root: Store, holding: Holding) -> bool:
-    store = root.child(holding.folder)
+def _delete(root: Store, item: CacheItem) -> bool:
+    store = root.child(item.folder)
     if live_leases(store):
         return False
     with lease(store, "pruning"):
-        if holding.kind != "cache":
+        if item.kind != "cache":
             for name in store.names():
                 if not is_lease(name):
                     store.remove(name)
-        elif not _delete_build(Entry(store), holding):
+        elif not _delete_build(CacheEntry(store), item):
             return False
     _remove_empty_folders(store)
     return True
 
 
-def _delete_build(entry: Entry, holding: Holding) -> bool:
-    if holding.build:
-        if entry.pointer() == holding.build:
-            if holding.state in ("unfinished", "superseded"):
+def _delete_build(entry: CacheEntry, item: CacheItem) -> bool:
+    if item.build:
+        if entry.pointer() == item.build:
+            if item.state in ("unfinished", "superseded"):
                 # It was published after the listing was made.
                 return False
             entry.store.remove(POINTER)
-        build = entry.store.child(holding.build)
+        build = entry.store.child(item.build)
         # Metadata goes first: stock readers would take the rest, without its shards, for zeros.
         own = filter(_BUILD_FILE.fullmatch, build.files())
         for name in sorted(own, key=lambda name: (name != METADATA, not name.endswith(METADATA))):

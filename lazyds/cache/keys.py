@@ -10,7 +10,7 @@ from dask.utils import key_split
 
 from lazyds.cache.entry import Recipe
 from lazyds.cache.format.attrs import plain, tagged
-from lazyds.convert.columns import Computed
+from lazyds.convert.columns import DaskColumn
 from lazyds.digests import digest_json
 from lazyds.fetch.workspace import FileDigest, Workspace
 from lazyds.fingerprint.hashing import Fingerprinter, UnidentifiedError
@@ -25,12 +25,12 @@ class Derivation:
 
     Attributes:
         unidentified: What made the key a random one, if anything did.
-        distrust: Whether it runs code whose edits the key could miss.
+        needs_spot_check: Whether it runs code whose edits the key could miss.
     """
 
     recipe: Recipe
     unidentified: UnidentifiedError | None = None
-    distrust: bool = False
+    needs_spot_check: bool = False
 
 
 def source_recipe(source: Source, workspace: Workspace) -> Recipe:
@@ -102,7 +102,7 @@ def _parents(roots: Mapping[str, Root]) -> list[dict[str, Any]]:
 
 def _operations(column: Any) -> list[str]:
     """The steps that made a variable, for people to read."""
-    if isinstance(column, Computed):
+    if isinstance(column, DaskColumn):
         needs = getattr(column.array.dask, "dependencies", {})
         ordered = graphlib.TopologicalSorter({k: sorted(needs[k]) for k in sorted(needs)})
         steps = map(key_split, ordered.static_order())

@@ -1,33 +1,25 @@
 """Deciding between a hit and a build."""
 
 import json
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from lazyds.cache.entry import (
-    FOLDER_NAME,
-    Entry,
-    Recipe,
-    entry_for,
-)
+from lazyds.cache.entry import FOLDER_NAME, CacheEntry, Recipe, entry_for
 from lazyds.cache.format.layout import Compression
 from lazyds.cache.format.metadata import check_storable
-from lazyds.cache.read.finished_build import NewerFormatError, Stored
-from lazyds.cache.write.build import Plan, build
+from lazyds.cache.read.finished_build import FinishedBuild, NewerFormatError
+from lazyds.cache.write.build import BuildPlan, build
 from lazyds.errors import CacheError, warn
 from lazyds.model.table import Table
-from lazyds.progress import printable
+from lazyds.progress import log, shortened
 from lazyds.storage.stages import working_in
 from lazyds.storage.store import Store
 from lazyds.storage.urls import slug
 
-logger = logging.getLogger("lazyds")
-
 
 @dataclass(frozen=True)
-class Want:
+class CacheLookup:
     """A cache that is wanted in the cache folder `root`.
 
     Attributes:
@@ -37,9 +29,9 @@ class Want:
     root: Store
     recipe: Recipe
     force: bool = False
-    agrees: Callable[[Stored], bool] | None = None
+    agrees: Callable[[FinishedBuild], bool] | None = None
 
-    def find(self) -> tuple[Stored | None, str]:
+    def find(self) -> tuple[FinishedBuild | None, str]:
         """The cache if it can be trusted, and in words why or why not."""
         found, reason = look_up(self.root, self.recipe)
         if found and self.agrees and not self.agrees(found):
@@ -49,7 +41,7 @@ class Want:
                 "is not deterministic. If the latter, pass version=, which skips this check."
             )
         if found:
-            logger.info("Reusing %s: %s", found.store.location, reason)
+            log(f"Reusing {found.store.location}: {reason}")
         return found, reason
 
     def obtain(
@@ -57,7 +49,7 @@ class Want:
         make: Callable[[], Table],
         compression: Compression = None,
         shard_bytes: int | None = None,
-    ) -> Stored:
+    ) -> FinishedBuild:
         """Find the cache, or wait for whoever is building it, or store what `make` gives."""
         name, entry = self.recipe.name, entry_for(self.root, self.recipe)
         before = entry.pointer()
@@ -72,22 +64,22 @@ class Want:
                 found, reason = self.find()
                 if found:
                     return found
-            logger.info("Building %s: %s", printable(name), printable(reason))
+            log(f"Building {name}: {reason}")
             table = make()
             check_storable(table)
-            plan = Plan(
+            plan = BuildPlan(
                 table,
                 self.recipe,
                 compression,
                 shard_bytes,
                 reason,
                 resume=not self.force,
-                distrust=self.agrees is not None,
+                needs_spot_check=self.agrees is not None,
             )
             return build(entry, plan, latest)
 
 
-def look_up(root: Store, recipe: Recipe) -> tuple[Stored | None, str]:
+def look_up(root: Store, recipe: Recipe) -> tuple[FinishedBuild | None, str]:
     """The cache for a recipe if it is there and whole, and in words why or why not."""
     entry = entry_for(root, recipe)
     try:
@@ -113,7 +105,7 @@ def _difference(root: Store, recipe: Recipe) -> str:
         match = FOLDER_NAME.fullmatch(folder)
         if match and match["name"] == slug(recipe.name):
             try:
-                other = Entry(root.child(folder)).current()
+                other = CacheEntry(root.child(folder)).current()
             except (CacheError, PermissionError):
                 continue
             if other and _comparable(other.record["parts"], recipe.parts):
@@ -147,5 +139,4 @@ def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 
 
 def _brief(was: object, now: object) -> str:
-    texts = [text if len(text) <= 60 else text[:57] + "..." for text in map(str, (was, now))]
-    return "was {}, now {}".format(*texts)
+    return f"was {shortened(was, 60)}, now {shortened(now, 60)}"

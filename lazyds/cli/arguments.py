@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 import xarray as xr
 from dask.utils import parse_bytes
 
-from lazyds.api.open import find_stored, open_stored
+from lazyds.api.open import find_build, open_build
 from lazyds.api.open import open as open_lazily
-from lazyds.cache.read.finished_build import Stored
+from lazyds.cache.read.finished_build import FinishedBuild
 from lazyds.fetch.workspace import Workspace
 from lazyds.source_protocol import Source
 from lazyds.sources.detect import KINDS, detect
@@ -86,13 +86,13 @@ def workspace_of(args: argparse.Namespace) -> Workspace:
     return Workspace(args.cache_dir, storage_options=args.storage_options)
 
 
-def source_of(args: argparse.Namespace) -> Source | Stored:
+def source_of(args: argparse.Namespace) -> Source | FinishedBuild:
     """The source or the cache that the arguments describe."""
     path = args.path[0] if len(args.path) == 1 else args.path
     flags = {name: getattr(args, name) for name in _SOURCE_FLAGS}
     options = {name: value for name, value in flags.items() if value is not None}
     options.update(args.option)
-    if isinstance(path, str) and (stored := find_stored(path, args.storage_options)):
+    if isinstance(path, str) and (stored := find_build(path, args.storage_options)):
         if options:
             raise UsageError(
                 f"{path} is a cache, so the source options {list(options)} do not apply."
@@ -115,9 +115,9 @@ def source_of(args: argparse.Namespace) -> Source | Stored:
     return source
 
 
-def dataset_of(args: argparse.Namespace, found: Source | Stored) -> xr.Dataset:
-    if isinstance(found, Stored):
-        return open_stored(found, workspace_of(args))
+def dataset_of(args: argparse.Namespace, found: Source | FinishedBuild) -> xr.Dataset:
+    if isinstance(found, FinishedBuild):
+        return open_build(found, workspace_of(args))
     return open_lazily(found, cache_dir=args.cache_dir, storage_options=args.storage_options)
 
 

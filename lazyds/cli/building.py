@@ -8,7 +8,7 @@ from lazyds.api.frechet_distance import frechet_distance
 from lazyds.api.materialize import materialize
 from lazyds.api.moments import moments as moments_of
 from lazyds.api.to_hdf5 import to_hdf5
-from lazyds.cache.read.finished_build import Stored
+from lazyds.cache.read.finished_build import FinishedBuild
 from lazyds.cli import arguments
 from lazyds.errors import DatasetError
 from lazyds.statistics.results import Moments, npz_path
@@ -79,7 +79,7 @@ def build(args: argparse.Namespace) -> None:
 
             stack.enter_context(Client(args.scheduler))
         cached = materialize(
-            arguments.dataset_of(args, found) if isinstance(found, Stored) else found,
+            arguments.dataset_of(args, found) if isinstance(found, FinishedBuild) else found,
             cache_dir=args.cache_dir,
             compression=args.compression,
             force=args.force,

@@ -8,7 +8,7 @@ from typing import Any
 
 from dask.utils import parse_bytes, parse_timedelta
 
-from lazyds.api.verify import damage_error, find_damage, locate
+from lazyds.api.verify import build_of, damage_error, find_damage
 from lazyds.cache import inventory
 from lazyds.cli import arguments
 from lazyds.fetch.workspace import cache_location
@@ -32,12 +32,12 @@ def register(commands: arguments.Commands) -> None:
 def ls(args: argparse.Namespace) -> None:
     """List the caches, downloads and indexes in the cache folder."""
     root = _root(args)
-    _print(args, root, inventory.holdings(root), "in")
+    _print(args, root, inventory.list_items(root), "in")
 
 
 def verify(args: argparse.Namespace) -> int:
     """Reread a cache against its checksums, and name each bad shard."""
-    stored = locate(args.cache, args.storage_options)
+    stored = build_of(args.cache, args.storage_options)
     problems = find_damage(stored)
     if args.json:
         report = {"location": stored.store.location, "ok": not problems, "problems": problems}
@@ -76,7 +76,7 @@ def _root(args: argparse.Namespace) -> Store:
 
 
 def _print(
-    args: argparse.Namespace, root: Store, found: list[inventory.Holding], verb: str
+    args: argparse.Namespace, root: Store, found: list[inventory.CacheItem], verb: str
 ) -> None:
     rows: list[dict[str, Any]] = [
         {

@@ -7,16 +7,16 @@ from typing import Any
 
 import xarray as xr
 
-from lazyds.api.materialize import Request
+from lazyds.api.materialize import CacheRequest
 from lazyds.cache.format.attrs import plain
 from lazyds.cache.lookup import look_up
-from lazyds.cache.read.finished_build import Stored
+from lazyds.cache.read.finished_build import FinishedBuild
 from lazyds.cli import arguments
 from lazyds.convert.dataset import from_dataset
 from lazyds.fetch.workspace import cache_location
 from lazyds.imaging.fields import check_images
 from lazyds.model.table import CACHE_ATTRS, SAMPLE
-from lazyds.progress import format_bytes, printable
+from lazyds.progress import format_bytes, printable, shortened
 from lazyds.source_protocol import Source
 from lazyds.storage.remote import open_store
 
@@ -40,9 +40,9 @@ def info(args: argparse.Namespace) -> int:
     """Describe a source or a cache, and say whether it would be reused or built, and why."""
     found = arguments.source_of(args)
     checking = args.resolution is not None or args.classes is not None
-    status, stored = None, found if isinstance(found, Stored) else None
+    status, stored = None, found if isinstance(found, FinishedBuild) else None
     # A check answers from metadata, and so must not hash the source.
-    if not (isinstance(found, Stored) or checking or args.no_status):
+    if not (isinstance(found, FinishedBuild) or checking or args.no_status):
         stored, status = _status(args, found)
     with arguments.dataset_of(args, stored or found) as ds:
         report = _contents(ds) | {"status": status, "cache": stored and _cache(stored)}
@@ -54,9 +54,11 @@ def info(args: argparse.Namespace) -> int:
     return 1 if report["problems"] else 0
 
 
-def _status(args: argparse.Namespace, source: Source) -> tuple[Stored | None, dict[str, Any]]:
+def _status(
+    args: argparse.Namespace, source: Source
+) -> tuple[FinishedBuild | None, dict[str, Any]]:
     root = open_store(cache_location(args.cache_dir), args.storage_options)
-    request = Request(root, arguments.workspace_of(args), args.compression, args.shard_bytes)
+    request = CacheRequest(root, arguments.workspace_of(args), args.compression, args.shard_bytes)
     stored, reason = look_up(root, request.recipe_of(source))
     return stored, {"cached": stored is not None, "reason": reason}
 
@@ -77,7 +79,7 @@ def _contents(ds: xr.Dataset) -> dict[str, Any]:
     return {"samples": table.sizes.get(SAMPLE), "variables": variables, "attrs": plain(attrs)}
 
 
-def _cache(stored: Stored) -> dict[str, Any]:
+def _cache(stored: FinishedBuild) -> dict[str, Any]:
     record = {
         name: stored.record[name] for name in ("format", "key", "created", "reason", "lineage")
     }
@@ -97,7 +99,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         line = f"{name:{width}}  {each['dtype']:8} ({sizes})" + ", ragged" * each["ragged"]
         yield f"{'' if number else 'variables':10} {line}"
     for number, (name, value) in enumerate(report["attrs"].items()):
-        yield f"{'' if number else 'attrs':10} {name}: {_short(value)}"
+        yield f"{'' if number else 'attrs':10} {name}: {shortened(value, 80)}"
     if status := report["status"]:
         yield f"status     would be {'reused' if status['cached'] else 'built'}: {status['reason']}"
     if cache := report["cache"]:
@@ -105,7 +107,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield f"built      {cache['created']}, because {cache['reason']}"
         yield f"checksum   {cache['checksum']}"
         options = {name: value for name, value in cache["options"].items() if value is not None}
-        yield f"options    {_short(options, 200)}"
+        yield f"options    {shortened(options, 200)}"
         for source in cache["sources"][:10]:
             yield f"source     {source['name']} {source['checksum']}"
         if len(cache["sources"]) > 10:
@@ -124,8 +126,3 @@ def _lineage(lineage: dict[str, Any] | None) -> Iterator[str]:
         for parent in lineage["parents"]:
             yield f"from {parent['kind']} {parent['name']} (key {parent['key']})"
             yield from (f"  {line}" for line in _lineage(parent.get("lineage")))
-
-
-def _short(value: object, width: int = 80) -> str:
-    text = str(value)
-    return text if len(text) <= width else text[: width - 3] + "..."

@@ -14,7 +14,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Alias, DataNode, Task
 from dask.utils import parse_bytes
 
-from lazyds.convert.columns import Computed, conform
+from lazyds.convert.columns import DaskColumn, conform
 from lazyds.convert.graphs import merged
 from lazyds.model.column import Array, Column, ColumnView
 from lazyds.model.provenance import Provenance, token_of
@@ -44,7 +44,7 @@ def read_block(block: Block) -> Array:
 
 def to_dask(column: Column, lengths: tuple[int, ...] | None = None) -> da.Array:
     """A column as a dask array that keys can identify, with blocks of these numbers of rows."""
-    if isinstance(column, Computed):
+    if isinstance(column, DaskColumn):
         array = column.array
         return array if lengths is None else array.rechunk((lengths, *[-1] * (array.ndim - 1)))
     provenance, lengths = column.provenance, auto_lengths([column]) if lengths is None else lengths
@@ -63,7 +63,7 @@ def to_dask(column: Column, lengths: tuple[int, ...] | None = None) -> da.Array:
 def computation_of(column: Column) -> da.Array:
     """The whole computation behind a column that `uses_dask`, with no graph inside a task."""
     if isinstance(column, ColumnView) and column.uses_dask:
-        array: da.Array = column.apply(*apart(map(computation_of, column.inputs)))
+        array: da.Array = column.apply(*with_distinct_names(map(computation_of, column.inputs)))
         return array
     array = to_dask(column)
     if array.dtype == column.dtype:
@@ -80,11 +80,13 @@ def read_edges(column: Column, step: int) -> list[int]:
     return [*range(0, len(column), step), len(column)]
 
 
-def folded(view: ColumnView) -> Column:
+def fold_into_graph(view: ColumnView) -> Column:
     """A view, as part of the graph of any edited input: nothing but that graph identifies one."""
     for each in view.inputs:
-        if isinstance(each, Computed):
-            return Computed(view.apply(*apart(map(to_dask, view.inputs))), each.name)
+        if isinstance(each, DaskColumn):
+            return DaskColumn(
+                view.apply(*with_distinct_names(map(to_dask, view.inputs))), each.name
+            )
     return view
 
 
@@ -123,7 +125,7 @@ def columns_under(array: da.Array) -> list[Column]:
     return [node.value for node in ours if isinstance(node, DataNode)]
 
 
-def apart(arrays: Iterable[da.Array]) -> list[da.Array]:
+def with_distinct_names(arrays: Iterable[da.Array]) -> list[da.Array]:
     """The same arrays, safe to put in one graph though dask may have given them one name."""
     held: dict[str, object] = {}
     safe = []

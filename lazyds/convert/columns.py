@@ -59,7 +59,7 @@ def _remedy(name: str, example: object) -> str:
     return "Convert them to numbers or to str and fill any missing ones, or drop the variable."
 
 
-class Computed(Column):
+class DaskColumn(Column):
     """A dask array that is not one of ours, or no longer is. Slow to read, and never wrong."""
 
     uses_dask = True
@@ -81,7 +81,7 @@ class Computed(Column):
         return self._compute(self.array).copy()
 
     def part(self, start: int, stop: int) -> Column:
-        return Computed(optimize(self.array[start:stop])[0], self.name)
+        return DaskColumn(optimize(self.array[start:stop])[0], self.name)
 
     def _compute(self, array: da.Array) -> Array:
         # A forked worker inherits dask's thread pool without its threads, and would hang on it.
@@ -92,11 +92,11 @@ class Computed(Column):
         return _unpickle, (cloudpickle.dumps(self.array), self.name)
 
 
-def _unpickle(array: bytes, name: str) -> Computed:
-    return Computed(cloudpickle.loads(array), name)
+def _unpickle(array: bytes, name: str) -> DaskColumn:
+    return DaskColumn(cloudpickle.loads(array), name)
 
 
-class Indexed(Column):
+class XarrayColumn(Column):
     """A variable without dask: one in memory, or one that an xarray backend reads on demand."""
 
     def __init__(self, variable: xr.Variable, name: str) -> None:
@@ -122,7 +122,7 @@ class Indexed(Column):
         return self._values(self.variable).copy()
 
     def part(self, start: int, stop: int) -> Column:
-        return Indexed(self.variable[start:stop], self.name)
+        return XarrayColumn(self.variable[start:stop], self.name)
 
     def _values(self, variable: xr.Variable) -> Array:
         return conform(variable.values, self.name, self.dtype, variable.shape)

@@ -10,19 +10,11 @@ from xarray.backends import BackendArray
 from xarray.core import indexing
 
 from lazyds.convert.blocks import Chunks, block_lengths, column_of, cut_rows, to_dask
-from lazyds.convert.columns import Computed, Indexed
+from lazyds.convert.columns import DaskColumn, XarrayColumn
 from lazyds.errors import DatasetError
-from lazyds.model.arrays import Constant, Memory
+from lazyds.model.arrays import ConstantColumn, MemoryColumn
 from lazyds.model.column import Array, Column
-from lazyds.model.table import (
-    SAMPLE,
-    Field,
-    Ragged,
-    Table,
-    make_origin,
-    origin_fits,
-    ragged_names,
-)
+from lazyds.model.table import SAMPLE, Field, Ragged, Table, make_origin, origin_fits, ragged_names
 
 # Marks ragged values, so that they are still known as such once their coordinates are lost.
 ORIGIN_ATTR = "ragged_origin"
@@ -37,7 +29,7 @@ def all_fields(table: Table) -> dict[str, Field]:
         marks = {ORIGIN_ATTR: table.ragged[dim].origin} if dim else {}
         fields[name] = Field(each.dims, each.column, {**each.attrs, **marks}, each.is_coord)
     for dim, ragged in table.ragged.items():
-        columns = ragged.start, ragged.count, Constant(ragged.origin, len(ragged.start))
+        columns = ragged.start, ragged.count, ConstantColumn(ragged.origin, len(ragged.start))
         for name, column in zip(ragged_names(dim), columns, strict=True):
             fields[name] = Field((SAMPLE,), column, is_coord=True)
     return fields
@@ -58,7 +50,7 @@ def to_dataset(table: Table, chunks: Chunks = "auto") -> xr.Dataset:
     lengths = block_lengths(table, chunks)
 
     def data(each: Field) -> Any:
-        if isinstance(each.column, Computed):
+        if isinstance(each.column, DaskColumn):
             return each.column.array
         if each.is_coord and each.dims and table.fields.get(each.dims[0]) is each:
             return each.column.load()
@@ -89,8 +81,8 @@ def from_dataset(ds: xr.Dataset) -> Table:
 def _column(variable: xr.Variable, name: str) -> Column:
     if variable.chunks is not None and isinstance(array := variable.data, da.Array):
         direct = column_of(array)
-        return Computed(array, name) if direct is None else direct
-    return Indexed(variable.to_base_variable(), name)
+        return DaskColumn(array, name) if direct is None else direct
+    return XarrayColumn(variable.to_base_variable(), name)
 
 
 def from_fields(fields: dict[str, Field], attrs: dict[str, Any]) -> Table:
@@ -146,7 +138,9 @@ def _ragged(dim: str, coords: list[Field], values: dict[str, Field]) -> Ragged:
         )
     start, count, origin = (each.column for each in coords)
     length = len(next(iter(values.values())).column)
-    origins = {origin.value} if isinstance(origin, Constant) else set(np.unique(origin.load()))
+    origins = (
+        {origin.value} if isinstance(origin, ConstantColumn) else set(np.unique(origin.load()))
+    )
     origins.update(each.attrs[ORIGIN_ATTR] for each in values.values() if ORIGIN_ATTR in each.attrs)
     if len(origins) > 1:
         raise DatasetError(
@@ -161,7 +155,7 @@ def _ragged(dim: str, coords: list[Field], values: dict[str, Field]) -> Ragged:
             "no longer point at their values. Choose samples with lazyds.select, and join with "
             "lazyds.concat."
         )
-    if isinstance(start, Computed | Indexed) or isinstance(count, Computed | Indexed):
+    if isinstance(start, DaskColumn | XarrayColumn) or isinstance(count, DaskColumn | XarrayColumn):
         start, count = _checked(dim, start, count, length)
     return Ragged(start, count, found)
 
@@ -177,7 +171,7 @@ def _checked(dim: str, start: Column, count: Column, length: int) -> tuple[Colum
             f"The starts and counts of {dim!r} are not whole numbers within its {length} values. "
             "Leave them as they are, and choose samples with lazyds.select."
         )
-    return Memory(starts.astype(np.int64)), Memory(counts.astype(np.int64))
+    return MemoryColumn(starts.astype(np.int64)), MemoryColumn(counts.astype(np.int64))
 
 
 def item_table(ds: xr.Dataset, keys: Sequence[str] | None) -> Table:
@@ -190,7 +184,7 @@ def item_table(ds: xr.Dataset, keys: Sequence[str] | None) -> Table:
     return table.only(names)
 
 
-def to_undasked(table: Table) -> xr.Dataset:
+def to_indexed_dataset(table: Table) -> xr.Dataset:
     """A dataset that reads just the rows that are indexed, when their values are asked for."""
     return assemble(table, lambda each: indexing.LazilyIndexedArray(ColumnArray(each.column)))
 

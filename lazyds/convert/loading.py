@@ -8,7 +8,7 @@ import numpy as np
 
 from lazyds.convert.blocks import computation_of
 from lazyds.convert.columns import conform
-from lazyds.model.arrays import Memory, PackedText, pack_text
+from lazyds.model.arrays import MemoryColumn, PackedTextColumn, pack_text
 from lazyds.model.column import SLAB_BYTES, TEXT, Array, Column
 from lazyds.model.table import Ragged, Table
 
@@ -16,7 +16,7 @@ from lazyds.model.table import Ragged, Table
 def load_table(
     table: Table,
     pool: Executor,
-    hold: Callable[[Array], Column] = Memory,
+    hold: Callable[[Array], Column] = MemoryColumn,
     slab_bytes: int = SLAB_BYTES,
     advance: Callable[[int], object] = lambda size: None,
 ) -> Table:
@@ -25,8 +25,8 @@ def load_table(
     def load(name: str, column: Column) -> Column:
         values = _load(name, column, pool, slab_bytes, advance)
         if values.dtype == TEXT and values.ndim == 1:
-            return PackedText(*map(hold, pack_text(values.tolist())))
-        return hold(values) if values.dtype != TEXT else Memory(values)
+            return PackedTextColumn(*map(hold, pack_text(values.tolist())))
+        return hold(values) if values.dtype != TEXT else MemoryColumn(values)
 
     fields = {
         name: replace(each, column=load(name, each.column)) for name, each in table.fields.items()

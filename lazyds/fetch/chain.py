@@ -1,7 +1,6 @@
 """The way to a file's content: the unpacked file, else the archive, else the download."""
 
 import contextlib
-import logging
 import os
 import re
 from collections.abc import Callable
@@ -12,15 +11,13 @@ from typing import Any, NamedTuple, TypeVar
 from lazyds.errors import ChecksumError, LazydsError, SourceError, warn
 from lazyds.fetch.download import current_version, download
 from lazyds.fetch.locate import File
-from lazyds.fetch.session import Ledger, NotAtHand
+from lazyds.fetch.session import FetchSession, NotAtHand
 from lazyds.fetch.unpack import DamagedArchiveError, compression_of, unpack
-from lazyds.progress import printable
+from lazyds.progress import log
 from lazyds.storage.checksums import SHA256, expect, kind
 from lazyds.storage.local import LocalFile
-from lazyds.storage.stages import Built, Made, Stage, file_name
+from lazyds.storage.stages import Stage, StageFiles, StageNotes, file_name
 from lazyds.storage.urls import is_url
-
-logger = logging.getLogger("lazyds")
 
 
 @dataclass(frozen=True)
@@ -33,18 +30,18 @@ class FileDigest:
     unpacked: "FileDigest | None" = None
 
 
-class _Link(NamedTuple):
+class _ChainFile(NamedTuple):
     """A file in the chain, with its checksum if that is known without reading it."""
 
     file: LocalFile
     checksum: str | None = None
 
 
-class Chain:
+class FetchChain:
     """The stages of one file."""
 
-    def __init__(self, file: File, ledger: Ledger) -> None:
-        self.file, self.ledger = file, ledger
+    def __init__(self, file: File, session: FetchSession) -> None:
+        self.file, self.session = file, session
 
     def digest(self) -> FileDigest:
         """The identity, and as much else as is on record."""
@@ -52,12 +49,12 @@ class Chain:
         if file.declared:
             checksum, size = file.declared, self._known_size(file.location, file.declared)
         elif is_url(file.location):
-            mirror = Mirror(file, self.ledger)
-            facts = mirror.facts() or dict(mirror.get().facts)
+            cached = CachedDownload(file, self.session)
+            facts = cached.facts() or dict(cached.get().facts)
             checksum, size = facts["checksum"], facts["size"]
         else:
             local = self._local()
-            checksum, size = self.ledger.checksum(local, SHA256), local.stamp.size
+            checksum, size = self.session.checksum(local, SHA256), local.stamp.size
         unpacked = None
         if facts := self._unpack_stage(checksum).facts():
             unpacked = FileDigest(file.unpacked_name, facts["size"], facts["checksum"])
@@ -78,7 +75,7 @@ class Chain:
         checksum = file.declared or (self.digest().checksum if remote else None)
         content = (self._unpacked_earlier(checksum) if checksum else None) or self._gunzipped()
         if content is None and remote and self._by_content:
-            content = Mirror(file, self.ledger).twice(self._content_or_discard)
+            content = CachedDownload(file, self.session).retry_if_damaged(self._content_or_discard)
         return self._checked(content or self._content()).file
 
     @property
@@ -88,11 +85,11 @@ class Chain:
     def _known_size(self, location: str, checksum: str) -> int | None:
         """The size of a file that was found earlier to have a checksum."""
         if is_url(location):
-            facts = Mirror(self.file, self.ledger).facts()
+            facts = CachedDownload(self.file, self.session).facts()
             return facts["size"] if facts.get("checksum") == checksum else None
         with contextlib.suppress(LazydsError, NotAtHand):
             local = LocalFile.at(location)
-            if replace(self.ledger, idle=True).checksum(local, checksum) == checksum:
+            if replace(self.session, idle=True).checksum(local, checksum) == checksum:
                 return local.stamp.size
         return None
 
@@ -103,16 +100,16 @@ class Chain:
             )
         return LocalFile.at(self.file.location)
 
-    def _archive(self) -> _Link:
+    def _archive(self) -> _ChainFile:
         """The file as named, on this machine."""
         if is_url(self.file.location):
-            return self._link(Mirror(self.file, self.ledger).get())
+            return self._link(CachedDownload(self.file, self.session).get())
         local = self._local()
         if declared := self.file.checksum:
-            expect(self.file.label, declared, self.ledger.checksum(local, declared))
-        return _Link(local, declared)
+            expect(self.file.label, declared, self.session.checksum(local, declared))
+        return _ChainFile(local, declared)
 
-    def _content(self) -> _Link:
+    def _content(self) -> _ChainFile:
         file, archive = self.file, self._archive()
         compression = compression_of(archive.file)
         if compression is None:
@@ -121,34 +118,34 @@ class Chain:
         if not file.declared and (earlier := self._unpacked_earlier(checksum)):
             return earlier
 
-        def build(draft: Path) -> Built:
-            logger.info("Unpacking %s (%s)", printable(file.label), compression)
+        def build(draft: Path) -> StageNotes:
+            log(f"Unpacking {file.label} ({compression})")
             target = draft / file_name(file.unpacked_name)
             actual = unpack(archive.file, compression, target, file.unpacked_checksum or SHA256)
             self._expect_content(actual)
             sizes = {"size": target.stat().st_size, "archive_size": archive.file.stamp.size}
-            return Built({target.name: actual}, sizes | {"checksum": actual})
+            return StageNotes({target.name: actual}, sizes | {"checksum": actual})
 
-        return self._link(self.ledger.make(self._unpack_stage(checksum), build))
+        return self._link(self.session.make(self._unpack_stage(checksum), build))
 
-    def _content_or_discard(self) -> _Link:
+    def _content_or_discard(self) -> _ChainFile:
         """The content of a download that nothing but the unpacked checksum can vouch for."""
         try:
             return self._checked(self._content())
         except (ChecksumError, DamagedArchiveError):
-            if not self.ledger.idle:
-                Mirror(self.file, self.ledger).stage.discard()
+            if not self.session.idle:
+                CachedDownload(self.file, self.session).stage.discard()
             raise
 
     def _unpack_stage(self, checksum: str) -> Stage:
         key = [checksum, self._by_content]
-        return Stage(self.ledger.root, "unpacked", self.file.unpacked_name, key)
+        return Stage(self.session.root, "unpacked", self.file.unpacked_name, key)
 
-    def _unpacked_earlier(self, checksum: str) -> _Link | None:
-        made = self.ledger.load(self._unpack_stage(checksum))
+    def _unpacked_earlier(self, checksum: str) -> _ChainFile | None:
+        made = self.session.load(self._unpack_stage(checksum))
         if made is None:
             return None
-        logger.info("Reusing the unpacked content of %s", printable(self.file.label))
+        log(f"Reusing the unpacked content of {self.file.label}")
         return self._link(made)
 
     def _beside(self) -> str | None:
@@ -158,18 +155,18 @@ class Chain:
         there = not is_url(file.location) and path != file.location and os.path.isfile(path)
         return path if there else None
 
-    def _gunzipped(self) -> _Link | None:
+    def _gunzipped(self) -> _ChainFile | None:
         declared, path = self.file.unpacked_checksum, self._beside()
-        if not declared or not path or self.ledger.force:
+        if not declared or not path or self.session.force:
             return None
         local = LocalFile.at(path)
-        if self.ledger.checksum(local, declared) != declared:
-            logger.info("Passing over %s, which lacks the unpacked checksum", printable(path))
+        if self.session.checksum(local, declared) != declared:
+            log(f"Passing over {path}, which lacks the unpacked checksum")
             return None
-        logger.info("Using %s, which has the unpacked checksum", printable(path))
-        return _Link(local, declared)
+        log(f"Using {path}, which has the unpacked checksum")
+        return _ChainFile(local, declared)
 
-    def _checked(self, content: _Link) -> _Link:
+    def _checked(self, content: _ChainFile) -> _ChainFile:
         if declared := self.file.unpacked_checksum:
             self._expect_content(self._checksum(content, declared))
         return content
@@ -178,17 +175,15 @@ class Chain:
         if declared := self.file.unpacked_checksum:
             expect(f"The unpacked content of {self.file.label}", declared, actual)
 
-    def _checksum(self, link: _Link, like: str) -> str:
+    def _checksum(self, link: _ChainFile, like: str) -> str:
         if link.checksum and kind(link.checksum) == kind(like):
             return link.checksum
-        return self.ledger.checksum(link.file, like)
+        return self.session.checksum(link.file, like)
 
-    def _link(self, made: Made) -> _Link:
+    def _link(self, made: StageFiles) -> _ChainFile:
         ((name, file),) = made.files.items()
-        return _Link(replace(file, label=self.file.label), made.checksums[name])
+        return _ChainFile(replace(file, label=self.file.label), made.checksums[name])
 
-
-logger = logging.getLogger("lazyds")
 
 # The parts of a signed query, which change from day to day while the file stays the same.
 _SIGNATURE = re.compile(
@@ -198,47 +193,47 @@ _SIGNATURE = re.compile(
 T = TypeVar("T")
 
 
-class Mirror:
+class CachedDownload:
     """A download, known by its declared checksum, or else by its URL and the server's version.
 
-    In the second case, making a `Mirror` asks the server.
+    In the second case, making a `CachedDownload` asks the server.
     """
 
-    def __init__(self, file: File, ledger: Ledger) -> None:
-        self.file, self.ledger, self.version = file, ledger, None
+    def __init__(self, file: File, session: FetchSession) -> None:
+        self.file, self.session, self.version = file, session, None
         key: list[str | None] = [file.checksum, None if file.checksum else file.unpacked_checksum]
         if not file.declared:
-            if file.location not in ledger.versions:
-                ledger.versions[file.location] = current_version(file.location, ledger.options)
-            self.version = ledger.versions[file.location]
+            if file.location not in session.versions:
+                session.versions[file.location] = current_version(file.location, session.options)
+            self.version = session.versions[file.location]
             key = [re.sub(r"://[^/?]*@", "://", _SIGNATURE.sub("", file.location)), self.version]
-        self.stage = Stage(ledger.root, "download", file.name, key)
+        self.stage = Stage(session.root, "download", file.name, key)
 
     def facts(self) -> dict[str, Any]:
         """The `size` and `checksum` of an earlier download, if they still hold."""
-        in_use, where = self.ledger.downloads, self.stage.folder.location
+        in_use, where = self.session.downloads, self.stage.folder.location
         if self.file.declared:
             return self.stage.facts()
-        if where not in in_use and self.version and not self.ledger.force:
+        if where not in in_use and self.version and not self.session.force:
             facts = self.stage.facts()
             if facts.get("version") == self.version:
                 in_use[where] = facts
         return in_use.get(where, {})
 
-    def get(self) -> Made:
+    def get(self) -> StageFiles:
         """The downloaded file."""
         made = self._load_or_make()
-        self.ledger.downloads[self.stage.folder.location] = dict(made.facts)
+        self.session.downloads[self.stage.folder.location] = dict(made.facts)
         return made
 
-    def _load_or_make(self) -> Made:
+    def _load_or_make(self) -> StageFiles:
         file = self.file
         outdated = bool(self.stage.facts()) and not self.facts()
-        if not outdated and (made := self.ledger.load(self.stage)):
-            logger.info("Reusing the download of %s", printable(file.label))
+        if not outdated and (made := self.session.load(self.stage)):
+            log(f"Reusing the download of {file.label}")
             return made
-        made = self.twice(
-            lambda: self.ledger.make(self.stage, self._build, again=outdated, resume=True)
+        made = self.retry_if_damaged(
+            lambda: self.session.make(self.stage, self._build, again=outdated, resume=True)
         )
         if not file.declared and self.version is None:
             warn(
@@ -248,22 +243,24 @@ class Mirror:
             )
         return made
 
-    def twice(self, action: Callable[[], T]) -> T:
+    def retry_if_damaged(self, action: Callable[[], T]) -> T:
         """Give a download one more chance, since the fault may have been in transit."""
         try:
             return action()
         except (ChecksumError, DamagedArchiveError):
-            logger.info("%s came out wrong; downloading it anew", printable(self.file.label))
+            log(f"{self.file.label} came out wrong; downloading it anew")
         return action()
 
-    def _build(self, draft: Path) -> Built:
+    def _build(self, draft: Path) -> StageNotes:
         file = self.file
-        logger.info("Downloading %s", printable(file.label))
+        log(f"Downloading {file.label}")
         target, like = draft / file_name(file.name), file.declared or SHA256
         got = download(
-            file.location, self.ledger.options, target, like, checked=bool(file.declared)
+            file.location, self.session.options, target, like, checked=bool(file.declared)
         )
         if file.checksum and got.checksum != file.checksum:
             target.unlink()
             expect(file.label, file.checksum, got.checksum)
-        return Built({target.name: got.checksum}, got._asdict() | {"size": target.stat().st_size})
+        return StageNotes(
+            {target.name: got.checksum}, got._asdict() | {"size": target.stat().st_size}
+        )

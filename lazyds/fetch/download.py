@@ -1,21 +1,18 @@
 """Downloads that survive dropped connections and killed processes."""
 
-import logging
 import shutil
 from pathlib import Path
 from typing import NamedTuple
 
 from lazyds.digests import digest_json
 from lazyds.errors import CacheError, SourceError
-from lazyds.fetch.origins import Body, open_url
-from lazyds.progress import format_bytes, printable, progress
+from lazyds.fetch.origins import Response, open_url
+from lazyds.progress import format_bytes, log, progress
 from lazyds.storage.checksums import BLOCK_BYTES, Hasher, hash_file
 from lazyds.storage.local import LocalFile
 from lazyds.storage.retry import Interrupted, retrying
 from lazyds.storage.store import sync_file
 from lazyds.storage.urls import StorageOptions, redact
-
-logger = logging.getLogger("lazyds")
 
 
 class Downloaded(NamedTuple):
@@ -60,7 +57,7 @@ def download(
     return done
 
 
-def _version(body: Body) -> str | None:
+def _version(body: Response) -> str | None:
     return digest_json([body.size, body.version]) if body.version else None
 
 
@@ -93,11 +90,11 @@ class _Transfer:
                 if body.start == 0:
                     self._restart(part)
                 elif (body.start, part) != (self.done, self.part) or not (version or self.checked):
-                    logger.info("%s may have changed; starting again", printable(self.label))
+                    log(f"{self.label} may have changed; starting again")
                     self.done = 0
                     continue
                 else:
-                    logger.info("Resuming %s from byte %d", printable(self.label), self.done)
+                    log(f"Resuming {self.label} from byte {self.done}")
                 self._check(body)
                 self._copy(body)
             if self.hasher:
@@ -110,7 +107,7 @@ class _Transfer:
         self.part.unlink(missing_ok=True)
         self.part, self.done, self.hasher = part, 0, Hasher(self.like)
 
-    def _check(self, body: Body) -> None:
+    def _check(self, body: Response) -> None:
         if not (body.delimited or self.checked):
             raise SourceError(
                 f"The server of {self.label} does not say how long the file is, so a cut download "
@@ -124,7 +121,7 @@ class _Transfer:
                 "name another folder with cache_dir= or LAZYDS_CACHE."
             )
 
-    def _copy(self, body: Body) -> None:
+    def _copy(self, body: Response) -> None:
         left = body.size and body.size - self.done
         with (
             self.part.open("r+b" if self.done else "xb") as output,

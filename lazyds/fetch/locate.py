@@ -68,6 +68,10 @@ def natural_key(text: str) -> list[str | int]:
     return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
+def natural_order(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: (natural_key(name), name))
+
+
 def freeze_paths(path: Paths) -> str | tuple[str, ...]:
     """`path` as a source stores it: plain, hashable strings. It does no I/O."""
     if isinstance(path, str | os.PathLike):
@@ -108,7 +112,7 @@ def expand(
         if not (names and is_url(each)):
             found.update(pattern.matches(storage_options))
         if found:
-            ordered = sorted(found, key=lambda name: (natural_key(name), name))
+            ordered = natural_order(found)
             locations.extend(map(pattern.location, ordered))
         elif isinstance(declared, str):
             # One checksum means one file, and its cache needs no more than that.

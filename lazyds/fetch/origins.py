@@ -26,7 +26,7 @@ _VALIDATORS = (
 
 
 @dataclass(frozen=True)
-class Body:
+class Response:
     """An open response.
 
     Attributes:
@@ -52,7 +52,7 @@ def is_http(url: str) -> bool:
 @contextlib.contextmanager
 def open_url(
     url: str, options: StorageOptions, start: int = 0, *, peek: bool = False
-) -> Iterator[Body]:
+) -> Iterator[Response]:
     """Open a URL at `start`, or with `peek` only to learn its size and version."""
     # Errors of the caller's own, such as a full disk, are not the server's to answer for.
     with contextlib.ExitStack() as stack:
@@ -64,7 +64,7 @@ def open_url(
             with explained(url, options):
                 return body.read(size)
 
-        yield Body(body.start, body.size, body.version, body.delimited, read)
+        yield Response(body.start, body.size, body.version, body.delimited, read)
 
 
 def own_options(url: str, options: StorageOptions) -> dict[str, Any]:
@@ -83,7 +83,7 @@ def file_system(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
 
 def _open_fsspec(
     url: str, options: dict[str, Any], start: int, peek: bool, stack: contextlib.ExitStack
-) -> Body:
+) -> Response:
     system, path = file_system(url, options)
 
     def describe() -> tuple[int | None, str]:
@@ -111,12 +111,12 @@ def _open_fsspec(
             raise Interrupted("the file changed during the download")
         return block
 
-    return Body(start, size, version, True, read)
+    return Response(start, size, version, True, read)
 
 
 def _open_http(
     url: str, options: dict[str, Any], start: int, peek: bool, stack: contextlib.ExitStack
-) -> Body:
+) -> Response:
     def get() -> Any:
         try:
             # Not HEAD, which a URL that was signed for GET refuses.
@@ -147,7 +147,7 @@ def _open_http(
         raise Interrupted(f"the server answered {response.status} and sent no file")
     version = " ".join(headers[name] for name in ("ETag", "Last-Modified") if headers[name])
     # Not `read`, which holds back what has arrived until a whole block is there.
-    return Body(first, size and int(size), version, chunked or size is not None, response.read1)
+    return Response(first, size and int(size), version, chunked or size is not None, response.read1)
 
 
 def _get(url: str, options: Mapping[str, Any], span: str | None) -> Any:

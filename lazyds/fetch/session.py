@@ -1,19 +1,16 @@
 """What one workspace has done so far, so that it does nothing twice."""
 
-import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lazyds.progress import printable
+from lazyds.progress import log
 from lazyds.storage.checksums import hash_file, kind
 from lazyds.storage.local import LocalFile, Stamp
-from lazyds.storage.stages import Built, Made, Stage, recall, remembered
+from lazyds.storage.stages import Stage, StageFiles, StageNotes, recall, remembered
 from lazyds.storage.urls import StorageOptions
-
-logger = logging.getLogger("lazyds")
 
 
 class NotAtHand(Exception):
@@ -21,7 +18,7 @@ class NotAtHand(Exception):
 
 
 @dataclass(frozen=True, repr=False)
-class Ledger:
+class FetchSession:
     """The settings and the memory that all of a workspace's files share.
 
     Attributes:
@@ -50,7 +47,7 @@ class Ledger:
         key = (os.path.realpath(file.path), file.stamp, kind(like))
 
         def compute() -> str:
-            logger.info("Hashing %s", printable(file.label))
+            log(f"Hashing {file.label}")
             return hash_file(file, like)
 
         if key not in self.checksums:
@@ -64,19 +61,19 @@ class Ledger:
     def must_redo(self, stage: Stage) -> bool:
         return self.force and stage.folder.location not in self.made
 
-    def load(self, stage: Stage) -> Made | None:
+    def load(self, stage: Stage) -> StageFiles | None:
         """A stage's files, if they are sound and need not be made again."""
         return None if self.must_redo(stage) else stage.load(rehash=not self.idle)
 
     def make(
         self,
         stage: Stage,
-        build: Callable[[Path], Built],
+        build: Callable[[Path], StageNotes],
         *,
         again: bool = False,
         resume: bool = False,
-    ) -> Made:
-        """`Stage.make`, entered in the ledger."""
+    ) -> StageFiles:
+        """`Stage.make`, noted as done in this session."""
         if self.idle:
             raise NotAtHand
         made = stage.make(build, again=again or self.must_redo(stage), resume=resume)

@@ -10,10 +10,10 @@ import platformdirs
 
 from lazyds.digests import digest_json
 from lazyds.errors import LazydsError, SourceError
-from lazyds.fetch.chain import Chain
+from lazyds.fetch.chain import FetchChain
 from lazyds.fetch.chain import FileDigest as FileDigest
 from lazyds.fetch.locate import Checksums, File, Paths, expand, freeze_paths
-from lazyds.fetch.session import Ledger, NotAtHand
+from lazyds.fetch.session import FetchSession, NotAtHand
 from lazyds.storage import stages
 from lazyds.storage.local import LocalFile
 from lazyds.storage.urls import PathLike, StorageOptions, is_url, normalize
@@ -50,7 +50,7 @@ class Workspace:
         choices = (cache_location(cache_dir), cache_location(None), _user_cache())
         self.root = Path(next(each for each in choices if not is_url(each)))
         self.seen: dict[str, LocalFile] = {}
-        self._ledger = Ledger(self.root, storage_options, force_download)
+        self._session = FetchSession(self.root, storage_options, force_download)
         self.witnessed: dict[str, str] = {}
         self._found: dict[str, list[File]] = {}
 
@@ -63,24 +63,24 @@ class Workspace:
         """
         asked = repr((freeze_paths(path), checksum, unpacked_checksum))
         if asked not in self._found:
-            self._found[asked] = expand(path, checksum, unpacked_checksum, self._ledger.options)
+            self._found[asked] = expand(path, checksum, unpacked_checksum, self._session.options)
         return list(self._found[asked])
 
     def digest(self, file: File) -> FileDigest:
         """A file's identity. A declared checksum is taken as it is; else it is hashed once."""
         self._watch_undeclared(file)
-        return Chain(file, self._ledger).digest()
+        return FetchChain(file, self._session).digest()
 
     def fetch(self, file: File) -> LocalFile:
         """The file on this machine, unpacked, and checked against any declared checksum."""
         self._watch_undeclared(file)
-        return self._hand_out(Chain(file, self._ledger).fetch())
+        return self._hand_out(FetchChain(file, self._session).fetch())
 
     def at_hand(self, file: File) -> LocalFile | None:
         """What `fetch` gives, if that takes no download, unpacking or hashing."""
         try:
             self._watch_undeclared(file)
-            return self._hand_out(Chain(file, replace(self._ledger, idle=True)).fetch())
+            return self._hand_out(FetchChain(file, replace(self._session, idle=True)).fetch())
         except (NotAtHand, LazydsError):
             return None
 

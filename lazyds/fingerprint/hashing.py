@@ -22,7 +22,7 @@ import xarray as xr
 from dask.task_spec import Alias, DataNode, GraphNode, Task, TaskRef
 
 from lazyds.convert.blocks import Block
-from lazyds.convert.columns import Computed
+from lazyds.convert.columns import DaskColumn
 from lazyds.convert.dataset import ORIGIN_ATTR
 from lazyds.convert.graphs import block_keys, graph_of
 from lazyds.digests import digest_arrays
@@ -131,7 +131,7 @@ class Fingerprinter:
         """The parts of a value that is data, or `None` for any other."""
         if isinstance(value, Block):
             return ["block", self._provenance(value.provenance), f"{value.start, value.part.shape}"]
-        if isinstance(value, Computed):
+        if isinstance(value, DaskColumn):
             return [self.of(value.array)]
         if isinstance(value, Column):
             return ["column", self._provenance(value.provenance)]

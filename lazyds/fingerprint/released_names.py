@@ -7,35 +7,35 @@ When you move or rename something that a key can reach, change only the left sid
 import dataclasses
 from typing import Any
 
-# Today's name, and the released one. The words after that are a dataclass's fields, in order.
+# Today's module or definition, and its released name. Any more words are a dataclass's fields.
 RELEASED = {
     "lazyds.convert.blocks.read_block": "lazyds.model.blocks.read_block",
     "lazyds.convert.graphs._same": "lazyds.model.graphs._same",
-    "lazyds.api.map_batches._map": "lazyds.mapping._map",
     "lazyds.api.map_batches._Mapper": "lazyds.mapping._Mapper "
     "function setup names ragged images decode batch_size",
-    "lazyds.sources.images.survey.Decoding": "lazyds.sources.images.survey.Decoding "
+    "lazyds.sources.images.survey.DecodeOptions": "lazyds.sources.images.survey.Decoding "
     "mode exif_orientation skip max_side quality",
-    "lazyds.sources.hdf5.records.options.Options": "lazyds.sources.records.options.Options "
+    "lazyds.sources.hdf5.records.options.RecordOptions": "lazyds.sources.records.options.Options "
     "keys group kinds on_missing on_nan elements",
     "lazyds.sources.hdf5.arrays.source.HDF5": "lazyds.sources.hdf5.source.HDF5",
     "lazyds.sources.hdf5.records.source.Records": "lazyds.sources.records.source.Records",
     "lazyds.source_protocol.Identity": "lazyds.model.source.Identity name files keys options",
-    "lazyds.source_protocol.Source": "lazyds.model.source.Source",
+    "lazyds.source_protocol": "lazyds.model.source",
+    "lazyds.torch.augment.steps": "lazyds.torch.augment",
     "lazyds.fetch.workspace.Workspace": "lazyds.files.workspace.Workspace",
-    "lazyds.api.open.open": "lazyds.opening.open",
-    "lazyds.api.materialize.materialize": "lazyds.materializing.materialize",
-    "lazyds.api.verify.verify": "lazyds.verifying.verify",
-    "lazyds.api.map_batches.map_batches": "lazyds.mapping.map_batches",
-    "lazyds.api.show.show": "lazyds.showing.show",
-    "lazyds.api.to_hdf5.to_hdf5": "lazyds.export.hdf5.to_hdf5",
-    "lazyds.api.sample.sample": "lazyds.model.batches.sample",
-    "lazyds.api.select.select": "lazyds.model.selection.select",
-    "lazyds.api.split.split": "lazyds.model.splitting.split",
-    "lazyds.api.concat.concat": "lazyds.model.joining.concat",
-    "lazyds.api.moments.moments": "lazyds.statistics.computing.moments",
-    "lazyds.api.channel_stats.channel_stats": "lazyds.statistics.channels.channel_stats",
-    "lazyds.api.frechet_distance.frechet_distance": "lazyds.statistics.results.frechet_distance",
+    "lazyds.api.open": "lazyds.opening",
+    "lazyds.api.materialize": "lazyds.materializing",
+    "lazyds.api.verify": "lazyds.verifying",
+    "lazyds.api.map_batches": "lazyds.mapping",
+    "lazyds.api.show": "lazyds.showing",
+    "lazyds.api.to_hdf5": "lazyds.export.hdf5",
+    "lazyds.api.sample": "lazyds.model.batches",
+    "lazyds.api.select": "lazyds.model.selection",
+    "lazyds.api.split": "lazyds.model.splitting",
+    "lazyds.api.concat": "lazyds.model.joining",
+    "lazyds.api.moments": "lazyds.statistics.computing",
+    "lazyds.api.channel_stats": "lazyds.statistics.channels",
+    "lazyds.api.frechet_distance": "lazyds.statistics.results",
     "lazyds.torch.map_dataset.MapDataset": "lazyds.torch.mapstyle.MapDataset",
     "lazyds.torch.stream.dataset.StreamDataset": "lazyds.torch.stream.StreamDataset",
     "lazyds.torch.stream.order.balanced_weights": "lazyds.torch.sampling.balanced_weights",
@@ -46,7 +46,8 @@ def released_name(module: str, name: str) -> tuple[str, str]:
     """The module and the name that stand for a function or a class in keys."""
     if entry := RELEASED.get(f"{module}.{name}"):
         module, _, name = entry.split()[0].rpartition(".")
-    return module, name
+        return module, name
+    return RELEASED.get(module, module), name
 
 
 def released_fields(instance: Any) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from lazyds.errors import SourceError
 from lazyds.progress import printable
 
-Encoded: TypeAlias = bytes | memoryview | NDArray[Any]
+ImageBytes: TypeAlias = bytes | memoryview | NDArray[Any]
 # Just under the size at which Pillow itself refuses, so that its setting can stay as it is.
 MAX_PIXELS = 175_000_000
 CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4}
@@ -31,7 +31,7 @@ _UPRIGHT = {
 
 
 def decode_image(
-    data: Encoded, *, mode: str = "RGB", exif_orientation: bool = False, name: str = "an image"
+    data: ImageBytes, *, mode: str = "RGB", exif_orientation: bool = False, name: str = "an image"
 ) -> Image.Image:
     """An image file's first frame, fully loaded, in `mode`. The bytes tell the format.
 
@@ -66,7 +66,7 @@ class ImageDecoder:
         """The attrs that mark a ragged byte variable as image files."""
         return {"encoded": "image", "mode": self.mode, "exif_orientation": self.exif_orientation}
 
-    def decode(self, data: Encoded, name: Callable[[int], str], row: int) -> Image.Image:
+    def decode(self, data: ImageBytes, name: Callable[[int], str], row: int) -> Image.Image:
         """`decode_image`, which asks for the name only on failure: that may be a remote read."""
         mode, upright = self.mode, self.exif_orientation
         with suppress(SourceError):
@@ -74,7 +74,7 @@ class ImageDecoder:
         return decode_image(data, mode=mode, exif_orientation=upright, name=name(row))
 
 
-def check_image(data: Encoded, *, name: str = "an image") -> None:
+def check_image(data: ImageBytes, *, name: str = "an image") -> None:
     """Raise what `decode_image` would. A JPEG is read to its end, but gives few pixels."""
     with _explained(name, data):
         image = _eight_bit(_load(data, reduced=True))
@@ -82,7 +82,7 @@ def check_image(data: Encoded, *, name: str = "an image") -> None:
             image.convert("RGB")
 
 
-def image_size(data: Encoded, *, name: str = "an image") -> tuple[int, int]:
+def image_size(data: ImageBytes, *, name: str = "an image") -> tuple[int, int]:
     """An image's stored width and height, from its header."""
     with _explained(name, data):
         return _open(io.BytesIO(_buffer(data))).size
@@ -100,7 +100,7 @@ class _Strict(io.BytesIO):
         return data
 
 
-def _buffer(data: Encoded) -> bytes | memoryview:
+def _buffer(data: ImageBytes) -> bytes | memoryview:
     return np.ascontiguousarray(data).data if isinstance(data, np.ndarray) else data
 
 
@@ -111,7 +111,7 @@ def _open(stream: io.BytesIO) -> Image.Image:
     return image
 
 
-def _load(data: Encoded, *, reduced: bool = False) -> Image.Image:
+def _load(data: ImageBytes, *, reduced: bool = False) -> Image.Image:
     # Many training scripts set this flag. What a cache holds must not depend on it.
     kind = _Strict if ImageFile.LOAD_TRUNCATED_IMAGES else io.BytesIO
     image = _open(stream := kind(_buffer(data)))
@@ -146,7 +146,7 @@ class BadImageError(SourceError):
 
 
 @contextmanager
-def _explained(name: str, data: Encoded) -> Iterator[None]:
+def _explained(name: str, data: ImageBytes) -> Iterator[None]:
     try:
         yield
     except MemoryError:

@@ -12,11 +12,11 @@ from lazyds.errors import DatasetError
 from lazyds.model.column import Column
 from lazyds.model.table import SAMPLE, Field, Table
 
-Layout: TypeAlias = Literal["encoded", "chw", "hwc", "hw"]
+ImageLayout: TypeAlias = Literal["encoded", "chw", "hwc", "hw"]
 _CHANNELS = (1, 3, 4)
 
 
-def layout_of(field: Field) -> Layout | None:
+def layout_of(field: Field) -> ImageLayout | None:
     """How a variable holds images, or `None` if it cannot be holding any."""
     shape = field.column.shape
     if field.column.dtype != np.uint8:
@@ -39,11 +39,7 @@ def find_image(table: Table, key: str | None = None) -> str:
         return "image" if "image" in found else found[0]
     if key is not None and key in found:
         return key
-    problem = (
-        "Cannot tell which variable holds the images"
-        if key is None
-        else (f"{key!r} holds no images")
-    )
+    problem = f"{key!r} holds no images" if key else "Cannot tell which variable holds the images"
     remedy = (
         f"Name one of {found}."
         if found

@@ -24,7 +24,7 @@ _TASK_ROWS = 8
 _MOST_THREADS = 8
 
 
-class Pictures:
+class PictureReader:
     """One variable's images as (y, x, channel) arrays.
 
     Args:

@@ -15,7 +15,7 @@ from lazyds.model.provenance import Provenance
 from lazyds.model.runs import Rows, offsets_of
 
 
-class Memory(Column):
+class MemoryColumn(Column):
     """An array in memory."""
 
     def __init__(self, array: Array) -> None:
@@ -35,14 +35,14 @@ class Memory(Column):
         return self.array.copy()
 
     def part(self, start: int, stop: int) -> Column:
-        return Memory(self.array[start:stop])
+        return MemoryColumn(self.array[start:stop])
 
     def pick(self, rows: Rows) -> Column:
         # Tasks may carry a few labels, but a view must not copy a payload.
-        return Memory(self.take(rows)) if self.row_bytes <= 16 else super().pick(rows)
+        return MemoryColumn(self.take(rows)) if self.row_bytes <= 16 else super().pick(rows)
 
 
-class Saved(Column):
+class NpyColumn(Column):
     """A `.npy` file in a stage. It is mapped, so processes share one copy, and pickles by path."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -79,7 +79,7 @@ def reading_index(path: str | os.PathLike[str]) -> Iterator[None]:
         ) from error
 
 
-class Constant(Column):
+class ConstantColumn(Column):
     """One integer, in every row."""
 
     def __init__(self, value: int, length: int) -> None:
@@ -94,7 +94,7 @@ class Constant(Column):
         return ("constant", self.value, len(self))
 
 
-class PackedText(Column):
+class PackedTextColumn(Column):
     """Strings as UTF-8 bytes end to end, which processes can share as they cannot share `str`."""
 
     def __init__(self, utf8: Column, offsets: Column) -> None:
@@ -110,7 +110,7 @@ class PackedText(Column):
 
 
 def pack_text(texts: Iterable[str]) -> tuple[Array, Rows]:
-    """The bytes and the offsets that `PackedText` reads."""
+    """The bytes and the offsets that `PackedTextColumn` reads."""
     encoded = [text.encode() for text in texts]
     counts = np.fromiter(map(len, encoded), np.int64, len(encoded))
     return np.frombuffer(bytearray().join(encoded), np.uint8), offsets_of(counts)

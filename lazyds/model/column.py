@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lazyds.digests import digest_arrays
-from lazyds.model.provenance import Known, Provenance, Root
+from lazyds.model.provenance import KnownRoot, Provenance, Root
 from lazyds.model.runs import Rows, expand_runs, merge_runs, offsets_of
 
 Array: TypeAlias = NDArray[Any]
@@ -96,11 +96,11 @@ class Column:
 
     def part(self, start: int, stop: int) -> "Column":
         """A stretch of rows for a task to carry. Override it to leave out what only others need."""
-        return Stretch(self, start, stop)
+        return SliceView(self, start, stop)
 
     def pick(self, rows: Rows) -> "Column":
         """Like `part`, for chosen rows."""
-        return Selected(self, rows)
+        return RowsView(self, rows)
 
     def for_storage(self) -> "Column":
         """The column as a build reads it. Override it to add checks too slow for training."""
@@ -114,7 +114,7 @@ class Column:
     @cached_property
     def provenance(self) -> Provenance:
         """Where the values come from. Where nothing more is known, the values themselves."""
-        return Content(self)
+        return ContentRoot(self)
 
 
 class RunColumn(Column):
@@ -155,7 +155,7 @@ class ColumnView(Column):
         return view
 
 
-class Stretch(ColumnView):
+class SliceView(ColumnView):
     """Consecutive rows of another column."""
 
     def __init__(self, column: Column, start: int, stop: int) -> None:
@@ -178,11 +178,11 @@ class Stretch(ColumnView):
         return self.column.part(self.start + start, self.start + stop)
 
 
-class Selected(ColumnView):
+class RowsView(ColumnView):
     """Chosen rows of another column."""
 
     def __init__(self, column: Column, rows: Rows) -> None:
-        if isinstance(column, Selected):
+        if isinstance(column, RowsView):
             rows, column = column.rows[rows], column.column
         super().__init__([column], len(rows))
         self.rows: Rows = rows
@@ -204,7 +204,7 @@ class Selected(ColumnView):
         return ("rows", self.column.provenance, digest_arrays([self.rows]))
 
 
-class Content(Root):
+class ContentRoot(Root):
     """The root of values that only a hash of them all can identify."""
 
     def __init__(self, column: Column) -> None:
@@ -219,6 +219,6 @@ class Content(Root):
         self._key = digest_arrays(slabs or [column.load()])
         return self._key
 
-    def __reduce__(self) -> tuple[type[Known], tuple[str, str]]:
+    def __reduce__(self) -> tuple[type[KnownRoot], tuple[str, str]]:
         # Every task of a variable carries its provenance, and must not carry all its values.
-        return Known, (self.token, self._key or self.key())
+        return KnownRoot, (self.token, self._key or self.key())

@@ -31,7 +31,7 @@ class Root:
 
 
 @dataclass(frozen=True)
-class Known(Root):
+class KnownRoot(Root):
     """A root whose key is at hand."""
 
     token: str

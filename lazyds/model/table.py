@@ -9,7 +9,7 @@ from lazyds.digests import digest_json
 from lazyds.errors import DatasetError
 from lazyds.model.column import Column
 from lazyds.model.provenance import Root
-from lazyds.model.views import Named
+from lazyds.model.views import RootedView
 
 SAMPLE = "sample"
 # The variable that names each sample's record. `split` keeps its groups whole.
@@ -130,7 +130,7 @@ class Table:
 
     def rooted(self, root: Root) -> "Table":
         """The same table with `root` as the provenance of each column."""
-        named = {name: Named(column, root, name) for name, column in self.columns()}
+        named = {name: RootedView(column, root, name) for name, column in self.columns()}
         fields = {name: replace(each, column=named[name]) for name, each in self.fields.items()}
         ragged = {}
         for dim, each in self.ragged.items():

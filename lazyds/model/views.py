@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from lazyds.digests import digest_arrays
-from lazyds.model.column import Array, Column, ColumnView, RunColumn, Selected
+from lazyds.model.column import Array, Column, ColumnView, RowsView, RunColumn
 from lazyds.model.provenance import Provenance, Root
 from lazyds.model.runs import Rows, cut_runs, expand_runs, group_by, merge_runs, offsets_of
 
 
-class Named(ColumnView):
+class RootedView(ColumnView):
     """A variable of a source or a cache, which knows whose it is."""
 
     def __init__(self, column: Column, root: Root, name: str) -> None:
@@ -45,11 +45,11 @@ class Named(ColumnView):
         return (self.root, self.name)
 
 
-class Spliced(ColumnView, RunColumn):
+class RunsView(ColumnView, RunColumn):
     """Chosen runs of a column, end to end."""
 
     def __init__(self, column: Column, starts: Rows, counts: Rows) -> None:
-        if isinstance(column, Spliced):
+        if isinstance(column, RunsView):
             (starts, counts), column = column.locate(starts, counts), column.column
         starts, counts = merge_runs(starts, counts)
         self.starts: Rows = starts
@@ -69,14 +69,14 @@ class Spliced(ColumnView, RunColumn):
 
     def part(self, start: int, stop: int) -> Column:
         located = self.locate(np.array([start]), np.array([stop - start]))
-        return Spliced(_bare(self.column), *located)
+        return RunsView(_bare(self.column), *located)
 
     @cached_property
     def provenance(self) -> Provenance:
         return ("runs", self.column.provenance, digest_arrays([self.starts, self.bounds]))
 
 
-class Joined(ColumnView):
+class JoinedView(ColumnView):
     """Columns of one dtype and row shape, one after another."""
 
     def __init__(self, columns: Sequence[Column]) -> None:
@@ -104,14 +104,14 @@ class Joined(ColumnView):
 
     def part(self, start: int, stop: int) -> Column:
         parts = [column.part(begin, end) for column, begin, end in self._cut(start, stop)]
-        return Joined(parts or [self.inputs[0].part(0, 0)])
+        return JoinedView(parts or [self.inputs[0].part(0, 0)])
 
     def pick(self, rows: Rows) -> Column:
         groups = list(group_by(np.searchsorted(self.bounds, rows, "right") - 1))
         if not groups:
             return self.part(0, 0)
         parts = [self.inputs[index].pick(rows[at] - self.bounds[index]) for index, at in groups]
-        return Selected(Joined(parts), np.argsort(np.concatenate([at for _, at in groups])))
+        return RowsView(JoinedView(parts), np.argsort(np.concatenate([at for _, at in groups])))
 
     def _cut(self, start: int, stop: int) -> list[tuple[Column, int, int]]:
         cuts = cut_runs(self.bounds, np.array([start]), np.array([stop - start]))
@@ -128,7 +128,7 @@ class Joined(ColumnView):
 
 def _bare(column: Column) -> Column:
     """A column without its root, which a task has no use for."""
-    return column.column if isinstance(column, Named) else column
+    return column.column if isinstance(column, RootedView) else column
 
 
 def _scatter(out: Array, starts: Rows, counts: Rows, values: Array) -> None:

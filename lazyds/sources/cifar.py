@@ -3,7 +3,7 @@
 import io
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -11,12 +11,12 @@ import numpy as np
 from lazyds.errors import SourceError
 from lazyds.fetch.locate import Checksums, File
 from lazyds.fetch.workspace import Workspace
-from lazyds.model.column import Array, Column, Selected
+from lazyds.model.column import Array, Column, RowsView
 from lazyds.model.runs import Rows
 from lazyds.model.table import SAMPLE, Field, Table
 from lazyds.source_protocol import Identity
 from lazyds.sources.archives import tar
-from lazyds.sources.options import check_choice, check_whole, describe
+from lazyds.sources.options import check_choice, check_whole, freeze_options, source_class
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.sources.unpickling import PickledArray, unpickle
 from lazyds.storage.local import LocalFile
@@ -62,7 +62,7 @@ _EDITIONS = (
 )
 
 
-@dataclass(frozen=True, repr=False)
+@source_class
 class CIFAR:
     """CIFAR-10 or CIFAR-100. It gives `image`, `label` and `attrs["class_to_index"]`.
 
@@ -87,7 +87,7 @@ class CIFAR:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "path", os.fspath(self.path))
+        freeze_options(self, path=os.fspath(self.path))
         check_choice("split", self.split, ("train", "validation", "test"))
         # With no seed, the two splits would each be drawn afresh, and overlap.
         check_whole("seed", self.seed, 0, 2**32 - 1)
@@ -100,12 +100,6 @@ class CIFAR:
                 "CIFAR has no validation set of its own. Give validation_fraction, such as 0.1, "
                 "here and for split='train'."
             )
-
-    def __repr__(self) -> str:
-        return describe(self)
-
-    def __hash__(self) -> int:
-        return hash((self.path, self.split))
 
     def identify(self, workspace: Workspace) -> Identity:
         name, files, _ = self._locate(workspace)
@@ -130,7 +124,7 @@ class CIFAR:
         columns: dict[str, Column] = {name: stage.column(name) for name in ("image", *stage.facts)}
         if self._draws:
             rows = self._rows(stage["label"])
-            columns = {name: Selected(column, rows) for name, column in columns.items()}
+            columns = {name: RowsView(column, rows) for name, column in columns.items()}
         found = {"image": Field((SAMPLE, "channel", "y", "x"), columns["image"])}
         attrs = {}
         for variable, classes in stage.facts.items():
@@ -206,7 +200,7 @@ def _in_folder(path: str, *, packed_first: bool) -> tuple[str, _Edition | None]:
 def _in_archive(file: LocalFile, test: bool) -> tuple[_Edition, Iterator[tuple[Any, str]]]:
     with file.open() as handle:
         spans = {
-            tar.shown(name).rpartition("/")[2]: (offset, size)
+            tar.member_text(name).rpartition("/")[2]: (offset, size)
             for name, offset, size in tar.members(handle, 0, file.stamp.size, file.label)
             if offset != tar.NO_DATA
         }

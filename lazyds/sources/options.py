@@ -1,13 +1,47 @@
-"""Checks of the arguments that several sources take, made when the source is."""
+"""The arguments of the built-in sources: checked, frozen and shown in one way."""
 
 import numbers
+import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar, dataclass_transform
 
 from lazyds.digests import digest_json
 from lazyds.errors import SourceError
 from lazyds.storage.urls import redact
+
+T = TypeVar("T")
+
+
+@dataclass_transform(frozen_default=True)
+def source_class(cls: type[T]) -> type[T]:
+    """A frozen dataclass, which is hashed by its path alone since mappings have no hash."""
+    kind: Any = cls
+    kind.__repr__, kind.__hash__ = _source_repr, lambda source: hash(source.path)
+    return dataclass(frozen=True, repr=False)(cls)
+
+
+def freeze_options(source: Any, **given: Any) -> None:
+    """Replace a source's options, by `given` or else by copies of themselves."""
+    for name in (each.name for each in fields(source)):
+        object.__setattr__(source, name, _plain(given.get(name, getattr(source, name))))
+
+
+def _plain(value: Any) -> Any:
+    """A copy in built-in types, so that the caller's later edits cannot change the source."""
+    if value is None or type(value) in (str, int, bool):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "items"):
+        return {str(_plain(key)): _plain(each) for key, each in value.items()}
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    if isinstance(value, set | frozenset | bytes):
+        raise TypeError(f"Expected a list, whose order counts, but got a {type(value).__name__}.")
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return tuple(map(_plain, value))
+    return value
 
 
 def check_choice(option: str, value: object, choices: Sequence[object]) -> None:
@@ -42,8 +76,8 @@ def group_path(group: object) -> str:
     return "/".join(part for part in (group or "").split("/") if part)
 
 
-def describe(source: Any) -> str:
-    """A dataclass's first field, and each other that is not at its default."""
+def _source_repr(source: Any) -> str:
+    """The path, and each option that is set. It shows no credentials and no page of labels."""
     first, *options = fields(source)
     shown = [
         f"{each.name}={_brief(getattr(source, each.name))}"

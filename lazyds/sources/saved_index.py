@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from lazyds.fetch.workspace import Workspace
-from lazyds.model.arrays import Saved, reading_index
+from lazyds.model.arrays import NpyColumn, reading_index
 from lazyds.model.column import Array
 
 
@@ -36,8 +36,8 @@ class SavedIndex:
             array = self._arrays[name] = self.column(name).array
         return array
 
-    def column(self, name: str) -> Saved:
-        return Saved(self.folder / f"{name}.npy")
+    def column(self, name: str) -> NpyColumn:
+        return NpyColumn(self.folder / f"{name}.npy")
 
     @cached_property
     def facts(self) -> Any:

@@ -6,7 +6,6 @@ correct when two processes both believe that they hold it.
 """
 
 import contextlib
-import logging
 import os
 import random
 import re
@@ -19,10 +18,8 @@ from collections.abc import Iterator
 import psutil
 
 from lazyds.digests import digest_json
-from lazyds.progress import printable
+from lazyds.progress import logger, printable
 from lazyds.storage.store import Store
-
-logger = logging.getLogger("lazyds")
 
 HEARTBEAT_SECONDS = 10.0
 # A holder on another host counts as dead after this long without a heartbeat.

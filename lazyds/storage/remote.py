@@ -10,7 +10,7 @@ import fsspec
 
 from lazyds.errors import CacheError, SourceError
 from lazyds.storage.retry import Interrupted, is_transient, retrying
-from lazyds.storage.store import Entry, LocalStore, Store, Write
+from lazyds.storage.store import FileInfo, LocalStore, Store, Write
 from lazyds.storage.urls import StorageOptions, is_url, options_for, redact
 
 _CONCURRENT_REQUESTS = 32
@@ -92,12 +92,12 @@ class RemoteStore:
     def names(self) -> list[str]:
         return sorted(info["name"].rstrip("/").rpartition("/")[2] for info in self._list())
 
-    def files(self, *, recursive: bool = True) -> dict[str, Entry]:
+    def files(self, *, recursive: bool = True) -> dict[str, FileInfo]:
         found = {}
         for info in self._list():
             name = info["name"].rstrip("/").rpartition("/")[2]
             if info["type"] == "file":
-                found[name] = Entry(info["size"] or 0, _modified(info))
+                found[name] = FileInfo(info["size"] or 0, _modified(info))
             elif recursive:
                 found.update({f"{name}/{k}": v for k, v in self.child(name).files().items()})
         return found

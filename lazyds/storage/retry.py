@@ -1,15 +1,12 @@
 """Trying again, with back-off, what a network may fail at only for a moment."""
 
-import logging
 import random
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from lazyds.errors import LazydsError, SourceError
-from lazyds.progress import printable
-
-logger = logging.getLogger("lazyds")
+from lazyds.progress import log
 
 # The waits between tries. A try that gets further than any before starts them afresh.
 PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
@@ -46,6 +43,6 @@ def retrying(
                 pauses, mark = list(PAUSES), reached()
             if not pauses:
                 raise SourceError(f"Cannot {what}: {error}. {remedy}") from None
-            logger.info("Could not %s (%s); trying again", printable(what), printable(str(error)))
+            log(f"Could not {what} ({error}); trying again")
         # Not the global generator: ranks seed that alike, and users expect it left alone.
         time.sleep(pauses.pop(0) * random.SystemRandom().uniform(0.5, 1))

@@ -10,7 +10,6 @@ reader's file is ever replaced by an equal one, and makers that race all end up 
 import contextlib
 import errno
 import json
-import logging
 import os
 import shutil
 import uuid
@@ -21,7 +20,7 @@ from typing import Any, TypeVar, cast
 
 from lazyds.digests import digest_json
 from lazyds.errors import CacheError, LazydsError
-from lazyds.progress import printable
+from lazyds.progress import log
 from lazyds.storage.checksums import SHA256, hash_file
 from lazyds.storage.lease import lease
 from lazyds.storage.local import LocalFile
@@ -34,8 +33,6 @@ from lazyds.storage.store import (
     write,
 )
 from lazyds.storage.urls import slug
-
-logger = logging.getLogger("lazyds")
 
 STAGES = "stages"
 MARKER = ".lazyds"
@@ -79,7 +76,7 @@ def unwritable(location: str, error: OSError) -> CacheError:
 
 
 @dataclass(frozen=True)
-class Built:
+class StageNotes:
     """What a maker knows about the files that it wrote.
 
     Attributes:
@@ -92,7 +89,7 @@ class Built:
 
 
 @dataclass(frozen=True)
-class Made:
+class StageFiles:
     """A stage's files, each with the stamp at which it had its checksum."""
 
     folder: Path
@@ -113,7 +110,7 @@ class Stage:
         record = _read(self.folder, _RECORD)
         return dict(record["facts"]) if record else {}
 
-    def load(self, *, rehash: bool = True) -> Made | None:
+    def load(self, *, rehash: bool = True) -> StageFiles | None:
         """The files, if they are sound. Only one whose stamp has changed needs hashing again."""
         record = _read(self.folder, _RECORD)
         if record is None:
@@ -127,11 +124,11 @@ class Stage:
             with contextlib.suppress(OSError):
                 _write(self.folder, _RECORD, record | {"stamps": _stamps(files)})
         folder = self._home(record["checksums"]) / _FILES
-        return Made(folder, files, record["checksums"], record["facts"])
+        return StageFiles(folder, files, record["checksums"], record["facts"])
 
     def make(
-        self, build: Callable[[Path], Built], *, again: bool = False, resume: bool = False
-    ) -> Made:
+        self, build: Callable[[Path], StageNotes], *, again: bool = False, resume: bool = False
+    ) -> StageFiles:
         """Have `build` fill a folder, unless another process gets there first.
 
         Args:
@@ -179,7 +176,9 @@ class Stage:
                     if not heir or target != heir.name:
                         shutil.rmtree(self.folder.path(target), ignore_errors=True)
 
-    def _attempt(self, draft: Path, build: Callable[[Path], Built], keep: bool) -> Made | None:
+    def _attempt(
+        self, draft: Path, build: Callable[[Path], StageNotes], keep: bool
+    ) -> StageFiles | None:
         """Build and publish. Gives `None` if another process took the draft for a dead one's."""
         files = draft / _FILES
         try:
@@ -199,7 +198,7 @@ class Stage:
             if not (keep and LocalStore(str(files)).names()):
                 shutil.rmtree(draft, ignore_errors=True)
 
-    def _publish(self, draft: Path, built: Built) -> Made:
+    def _publish(self, draft: Path, built: StageNotes) -> StageFiles:
         written, checksums = {}, {}
         for path in filter(Path.is_file, (draft / _FILES).rglob("*")):
             name = path.relative_to(draft / _FILES).as_posix()
@@ -226,7 +225,7 @@ class Stage:
         files = {n: LocalFile(path, path, written[n].stamp) for n, path in paths.items()}
         record = {"checksums": checksums, "stamps": _stamps(files), "facts": built.facts}
         _write(self.folder, _RECORD, record | {"serial": uuid.uuid4().hex})
-        return Made(home / _FILES, files, checksums, built.facts)
+        return StageFiles(home / _FILES, files, checksums, built.facts)
 
     def _home(self, checksums: Mapping[str, str]) -> Path:
         return Path(self.folder.path(digest_json(checksums)[:16]))
@@ -241,7 +240,7 @@ class Stage:
     def _sound(self, files: Mapping[str, LocalFile], checksums: Mapping[str, str]) -> bool:
         for name, file in files.items():
             if hash_file(file, checksums[name]) != checksums[name]:
-                logger.info("%s is damaged, and will be made again", printable(file.path))
+                log(f"{file.path} is damaged, and will be made again")
                 return False
         return True
 
@@ -258,10 +257,10 @@ class Stage:
 def staged(root: Path, kind: str, name: str, key: object, build: Callable[[Path], object]) -> Path:
     """A folder of files made once for `key`. `build` fills a private one, which is then renamed."""
 
-    def fill(draft: Path) -> Built:
-        logger.info("Making the %s of %s", kind, printable(name))
+    def fill(draft: Path) -> StageNotes:
+        log(f"Making the {kind} of {name}")
         build(draft)
-        return Built()
+        return StageNotes()
 
     stage = Stage(root, kind, name, key)
     return (stage.load() or stage.make(fill)).folder

@@ -12,7 +12,7 @@ Write: TypeAlias = Callable[[bytes | memoryview], object]
 TEMPORARY_SUFFIX = ".tmp"
 
 
-class Entry(NamedTuple):
+class FileInfo(NamedTuple):
     """One file in a listing."""
 
     size: int
@@ -50,7 +50,7 @@ class Store(Protocol):
     def names(self) -> list[str]:
         """The names of the files and folders directly inside. Empty if there is no such folder."""
 
-    def files(self, *, recursive: bool = True) -> dict[str, Entry]:
+    def files(self, *, recursive: bool = True) -> dict[str, FileInfo]:
         """Each file's size and time."""
 
     def move(self, old: str, new: str) -> None:
@@ -153,7 +153,7 @@ class LocalStore:
         except (FileNotFoundError, NotADirectoryError):
             return []
 
-    def files(self, *, recursive: bool = True) -> dict[str, Entry]:
+    def files(self, *, recursive: bool = True) -> dict[str, FileInfo]:
         found = {}
         for folder, _, names in os.walk(self.location):
             inside = folder[len(self.location) + 1 :].replace(os.sep, "/")
@@ -161,7 +161,9 @@ class LocalStore:
                 # Another process may remove its temporary files while we list.
                 with contextlib.suppress(FileNotFoundError):
                     status = os.lstat(os.path.join(folder, name))
-                    found[f"{inside}/{name}".lstrip("/")] = Entry(status.st_size, status.st_mtime)
+                    found[f"{inside}/{name}".lstrip("/")] = FileInfo(
+                        status.st_size, status.st_mtime
+                    )
             if not recursive:
                 break
         return found

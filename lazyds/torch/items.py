@@ -17,7 +17,7 @@ from lazyds.model.column import TEXT, Array
 from lazyds.model.draws import Seeds
 from lazyds.model.runs import Rows
 from lazyds.model.table import Table
-from lazyds.torch.augment.pipeline import Pixels
+from lazyds.torch.augment.pipeline import ImagePipeline
 from lazyds.torch.augment.steps import Augmentation
 from lazyds.torch.collation import Items, TupleItem, make_item
 
@@ -72,7 +72,7 @@ def adapted_table(
     return table
 
 
-class Presenter:
+class ItemBuilder:
     """Decodes, augments, converts to tensors and transforms. It holds no data."""
 
     def __init__(
@@ -100,7 +100,7 @@ class Presenter:
 
     @property
     def works_per_sample(self) -> bool:
-        """Whether presenting a batch costs much more than reading it."""
+        """Whether making a batch's items costs much more than reading it."""
         return bool(self.pixels or self.transform)
 
     def items(self, batch: Batch, rows: Rows, seeds: Seeds) -> Sequence[Any]:
@@ -130,7 +130,7 @@ class Presenter:
         return make_item(item, ragged)
 
 
-def _pixels(table: Table, decode: Decode, augment: Augment) -> dict[str, Pixels]:
+def _pixels(table: Table, decode: Decode, augment: Augment) -> dict[str, ImagePipeline]:
     if not isinstance(augment, Mapping):
         augment = {find_image(table): augment} if augment else {}
     steps = {find_image(table, name): each for name, each in augment.items()}
@@ -139,7 +139,7 @@ def _pixels(table: Table, decode: Decode, augment: Augment) -> dict[str, Pixels]
     if decode == "pil":
         colour = [name for name, layout in layouts.items() if layout in ("chw", "hwc")]
         wanted = wanted + colour or [find_image(table)]
-    return {n: Pixels(table.fields[n], decode, steps.get(n, ())) for n in {*wanted, *steps}}
+    return {n: ImagePipeline(table.fields[n], decode, steps.get(n, ())) for n in {*wanted, *steps}}
 
 
 def _transform(table: Table, transform: Transform) -> Callable[[Any], Any] | None:

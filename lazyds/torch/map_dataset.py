@@ -10,7 +10,7 @@ import xarray as xr
 from torch.utils.data import Dataset
 
 from lazyds.model.batches import read_batch
-from lazyds.torch.items import Augment, Decode, Presenter, Transform, adapted_table
+from lazyds.torch.items import Augment, Decode, ItemBuilder, Transform, adapted_table
 from lazyds.torch.memory import held_in_memory, recycle_batches
 from lazyds.views.selection import as_rows
 
@@ -41,7 +41,7 @@ class MapDataset(Dataset[Any]):
         as_tuple: bool = False,
     ) -> None:
         table = adapted_table(ds, keys, as_tuple=as_tuple, in_memory=in_memory)
-        self._presenter = Presenter(ds, table, decode, augment, transform, as_tuple)
+        self._items = ItemBuilder(ds, table, decode, augment, transform, as_tuple)
         self._table = held_in_memory(table) if in_memory else table
         self._length = len(table)
         recycle_batches()
@@ -54,11 +54,11 @@ class MapDataset(Dataset[Any]):
 
     def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
         rows = as_rows(indices, self._length)
-        if self._presenter.is_random:
+        if self._items.is_random:
             seeds = torch.randint(2**62, (len(rows),), device="cpu").numpy().view(np.uint64)
         else:
             seeds = np.zeros(len(rows), np.uint64)
-        return self._presenter.items(read_batch(self._table, rows), rows, seeds)
+        return self._items.items(read_batch(self._table, rows), rows, seeds)
 
     def __repr__(self) -> str:
-        return f"MapDataset({self._length} samples of {self._presenter.keys})"
+        return f"MapDataset({self._length} samples of {self._items.keys})"

@@ -9,12 +9,12 @@ import torch
 
 from lazyds.convert.loading import load_table
 from lazyds.errors import DatasetError
-from lazyds.model.arrays import Memory
+from lazyds.model.arrays import MemoryColumn
 from lazyds.model.column import Array
 from lazyds.model.table import Table
 from lazyds.progress import format_bytes, progress
 from lazyds.threads import usable_cores
-from lazyds.views.selection import narrowed
+from lazyds.views.selection import narrow_ragged
 
 
 def recycle_batches() -> None:
@@ -28,7 +28,7 @@ def recycle_batches() -> None:
 
 def held_in_memory(table: Table) -> Table:
     """A table read whole, as it is stored: decoding and transforms still run on each read."""
-    table = narrowed(table)
+    table = narrow_ragged(table)
     size, room = sum(column.nbytes for _, column in table.columns()), psutil.virtual_memory().total
     if size > room:
         raise DatasetError(
@@ -36,10 +36,10 @@ def held_in_memory(table: Table) -> Table:
             "of memory. Leave in_memory off, or choose fewer keys."
         )
     with ThreadPoolExecutor(usable_cores()) as pool, progress("Loading", size) as advance:
-        return load_table(table, pool, Shared, advance=advance)
+        return load_table(table, pool, SharedColumn, advance=advance)
 
 
-class Shared(Memory):
+class SharedColumn(MemoryColumn):
     """An array that is held once.
 
     Forked workers share it as it is. Other workers get it through a pickle, so the first pickle
@@ -55,8 +55,8 @@ class Shared(Memory):
         return _attach, (self._tensor, self.dtype, self.shape)
 
 
-def _attach(tensor: torch.Tensor, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Shared:
-    column = Shared(_view(tensor, dtype, shape))
+def _attach(tensor: torch.Tensor, dtype: np.dtype[Any], shape: tuple[int, ...]) -> SharedColumn:
+    column = SharedColumn(_view(tensor, dtype, shape))
     column._tensor = tensor if tensor.is_shared() else None
     return column
 

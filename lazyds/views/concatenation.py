@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from lazyds.convert.blocks import folded
+from lazyds.convert.blocks import fold_into_graph
 from lazyds.errors import DatasetError
-from lazyds.model.arrays import Memory
+from lazyds.model.arrays import MemoryColumn
 from lazyds.model.attrs import is_packing, join_attrs, same_value
 from lazyds.model.runs import offsets_of
 from lazyds.model.table import CACHE_ATTRS, Field, Ragged, Table, make_origin
-from lazyds.model.views import Joined
+from lazyds.model.views import JoinedView
 
 # Equal numbers mean different things in datasets that differ in one of these attrs.
 _MEANING = {"class_to_index", "units", "u", "_FillValue", "missing_value"}
@@ -29,7 +29,11 @@ def concat_tables(tables: list[Table]) -> Table:
     fields = {}
     for name, each in first.fields.items():
         parts = [table.fields[name] for table in tables]
-        column = folded(Joined([part.column for part in parts])) if name in items else each.column
+        column = (
+            fold_into_graph(JoinedView([part.column for part in parts]))
+            if name in items
+            else each.column
+        )
         attrs = _common([part.attrs for part in parts], f" of {name!r}")
         fields[name] = replace(each, column=column, attrs=attrs)
     ragged = {dim: _joined_ragged(tables, dim) for dim in first.ragged}
@@ -81,4 +85,6 @@ def _joined_ragged(tables: list[Table], dim: str) -> Ragged:
     shifts = offsets_of(np.array([table.sizes[dim] for table in tables]))
     starts = [part.start.load() + shift for part, shift in zip(parts, shifts, strict=False)]
     origin = make_origin([part.origin for part in parts], int(shifts[-1]))
-    return Ragged(Memory(np.concatenate(starts)), Joined([part.count for part in parts]), origin)
+    return Ragged(
+        MemoryColumn(np.concatenate(starts)), JoinedView([part.count for part in parts]), origin
+    )

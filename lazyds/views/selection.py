@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from lazyds.convert.blocks import folded
+from lazyds.convert.blocks import fold_into_graph
 from lazyds.digests import digest_arrays
 from lazyds.errors import DatasetError
-from lazyds.model.arrays import Memory
-from lazyds.model.column import Selected
+from lazyds.model.arrays import MemoryColumn
+from lazyds.model.column import RowsView
 from lazyds.model.runs import Rows, offsets_of
 from lazyds.model.table import SAMPLE, Ragged, Table, make_origin
-from lazyds.model.views import Spliced
+from lazyds.model.views import RunsView
 
 
 def as_rows(rows: Any, length: int) -> Rows:
@@ -41,19 +41,19 @@ class RowError(DatasetError, IndexError):
 def select_rows(table: Table, rows: Rows) -> Table:
     """The table of some samples."""
     fields = {
-        name: replace(each, column=folded(Selected(each.column, rows)))
+        name: replace(each, column=fold_into_graph(RowsView(each.column, rows)))
         if each.dims[:1] == (SAMPLE,)
         else each
         for name, each in table.fields.items()
     }
     ragged = {
-        dim: Ragged(Selected(each.start, rows), Selected(each.count, rows), each.origin)
+        dim: Ragged(RowsView(each.start, rows), RowsView(each.count, rows), each.origin)
         for dim, each in table.ragged.items()
     }
-    return narrowed(Table(fields, ragged, table.attrs))
+    return narrow_ragged(Table(fields, ragged, table.attrs))
 
 
-def narrowed(table: Table) -> Table:
+def narrow_ragged(table: Table) -> Table:
     """The same samples, with only the ragged values that they use, in the order of their use."""
     fields, ragged = dict(table.fields), dict(table.ragged)
     for dim, each in table.ragged.items():
@@ -66,10 +66,10 @@ def narrowed(table: Table) -> Table:
             continue
         runs = starts[first], counts[first]
         origin = make_origin([each.origin, digest_arrays(runs)], int(offsets[-1]))
-        ragged[dim] = Ragged(Memory(new_starts), each.count, origin)
+        ragged[dim] = Ragged(MemoryColumn(new_starts), each.count, origin)
         for name, field in table.fields.items():
             if table.ragged_dim(name) == dim:
-                fields[name] = replace(field, column=folded(Spliced(field.column, *runs)))
+                fields[name] = replace(field, column=fold_into_graph(RunsView(field.column, *runs)))
     return Table(fields, ragged, table.attrs)
 
 

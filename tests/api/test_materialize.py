@@ -81,6 +81,7 @@ def test_a_miss_says_why(source, log):
     assert lazyds.materialize(source).id.values[3] == -1
 
 
+@pytest.mark.slow
 def test_a_moved_source_and_cache_are_a_hit_in_a_new_process(source, cache_dir, tmp_path):
     first = lazyds.materialize(source)
     moved = shutil.copytree(cache_dir, tmp_path / "elsewhere")
@@ -155,6 +156,7 @@ def test_files_honour_the_umask(source, cache_dir):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX modes")
+@pytest.mark.slow
 def test_a_hit_works_in_a_read_only_folder_and_a_miss_is_explained(cache_dir):
     code = """
         import os, sys, tempfile, pathlib, shutil, h5py, lazyds

@@ -165,6 +165,7 @@ def test_other_data_weights_or_options_are_no_hit(source):
     assert len({each.mu.tobytes() for each in results}) == len(results)
 
 
+@pytest.mark.slow
 def test_a_hit_needs_no_more_than_the_same_data_and_weights(source, seen):
     code = f"""
 import lazyds
@@ -205,6 +206,7 @@ def test_a_network_that_cannot_be_identified_is_not_cached(cache_dir):
     assert len(list(cache_dir.glob("*moments*"))) == 1
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_images(tmp_path):
     def peak(count):
         with h5py.File(path := tmp_path / f"{count}.h5", "w") as file:
@@ -264,6 +266,7 @@ def inception(tmp_path_factory):
     path.unlink()
 
 
+@pytest.mark.slow
 def test_inception_is_wired_as_in_biggan(inception):
     (model, path), pooled, state = inception, [], torch.get_rng_state()
     images = noise(2, 16)
@@ -321,6 +324,7 @@ def test_a_wrong_weights_file_is_named_and_runs_no_code(content, tmp_path, monke
 
 
 @pytest.mark.filterwarnings("ignore:Matrix is")
+@pytest.mark.slow
 def test_a_pretrained_network_on_real_photographs(shared_data, tmp_path):
     timm = pytest.importorskip("timm")
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()

@@ -11,7 +11,7 @@ from PIL import Image
 import lazyds
 from lazyds.api.show import show
 from lazyds.convert.dataset import to_dataset
-from lazyds.model.arrays import Memory
+from lazyds.model.arrays import MemoryColumn
 from lazyds.model.table import Field, Table
 
 pytest.importorskip("matplotlib")
@@ -60,7 +60,7 @@ def test_random_samples_follow_the_seed_and_never_repeat():
 def test_only_the_samples_shown_are_read():
     read = []
 
-    class Counted(Memory):
+    class Counted(MemoryColumn):
         provenance = "counted"
 
         def take(self, rows):
@@ -152,12 +152,13 @@ def test_nothing_keeps_a_figure_alive():
 
 def test_it_needs_matplotlib_and_says_so(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
-    monkeypatch.delitem(sys.modules, "lazyds.figures", raising=False)
-    monkeypatch.delitem(vars(lazyds), "figures", raising=False)
+    monkeypatch.delitem(sys.modules, "lazyds.imaging.figures", raising=False)
+    monkeypatch.delitem(vars(lazyds.imaging), "figures", raising=False)
     with pytest.raises(ImportError, match="install lazyds's 'plot' extra"):
         show(dataset())
 
 
+@pytest.mark.slow
 def test_a_notebook_displays_each_figure_once_and_loads_no_torch():
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     setup = """import sys, numpy, xarray, lazyds

@@ -151,6 +151,7 @@ def test_a_failure_keeps_the_old_file(photos, tmp_path):
         assert list(file) == ["old"] and list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.slow
 def test_a_full_disk_and_a_kill_leave_no_file_that_looks_whole(tmp_path):
     pytest.importorskip("resource")
     code = """if True:
@@ -174,6 +175,7 @@ def test_a_full_disk_and_a_kill_leave_no_file_that_looks_whole(tmp_path):
     assert [path.suffix for path in tmp_path.iterdir()] == [".tmp"]
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_dataset(tmp_path, monkeypatch):
     monkeypatch.setattr(writing, "_READ_AHEAD_BYTES", 2 << 20)
     x = da.arange(8 << 20, chunks=1 << 17)

@@ -24,6 +24,7 @@ def mapped(ds, function):
     return xr.Dataset({"y": (ds.x.dims, ds.x.data.map_blocks(function, dtype="f4"))})
 
 
+@pytest.mark.slow
 def test_blocks_that_cross_shards_lose_nothing():
     values = np.arange(10000).reshape(100, 100)
     for _ in range(20):
@@ -33,6 +34,7 @@ def test_blocks_that_cross_shards_lose_nothing():
         np.testing.assert_array_equal(cached.v.values, values)
 
 
+@pytest.mark.slow
 def test_every_difference_gives_another_cache(ds, tmp_path):
     other = lazyds.open(numbered(tmp_path / "b.h5", classes=2), chunks=10)
     variants = [
@@ -101,6 +103,7 @@ ORDINARY = """
 """
 
 
+@pytest.mark.slow
 def test_keys_are_the_same_in_a_new_process_and_place(tmp_path):
     runs = []
     for seed in "12":

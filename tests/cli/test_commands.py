@@ -31,11 +31,13 @@ def tar(tmp_path):
     return tmp_path / "set.tar"
 
 
+@pytest.mark.slow
 def test_importing_lazyds_imports_nothing_optional():
     code = "import sys, lazyds.cli; print({'torch', 'matplotlib', 'pint'} & {*sys.modules})"
     assert run_python(code) == "set()"
 
 
+@pytest.mark.slow
 def test_the_demo_skips_its_rebuilds_and_leaves_nothing(cache_dir):
     command = [sys.executable, "-m", "lazyds", "demo"]
     shown = subprocess.run(command, capture_output=True, text=True, check=True).stdout
@@ -90,6 +92,7 @@ def test_verify(run, tmp_path):
     assert list(run("verify", where(cached), "--json", status=1)["problems"]) == ["x/c.0.0"]
 
 
+@pytest.mark.slow
 def test_moments(run, tar, tmp_path):
     torch, models = pytest.importorskip("torch"), pytest.importorskip("torchvision.models")
     torch.manual_seed(0)

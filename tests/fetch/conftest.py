@@ -1,6 +1,6 @@
 import pytest
 
-from lazyds.storage import checksums, retry
+from lazyds.storage import retry
 from tests.fetch.parts import DATA
 from tests.http_server import serve
 
@@ -16,16 +16,3 @@ def server(tmp_path):
     (tmp_path / "data.h5").write_bytes(DATA)
     with serve(tmp_path) as server:
         yield server
-
-
-@pytest.fixture
-def hashed(monkeypatch):
-    """The size of each block that is hashed."""
-    sizes, update = [], checksums.Hasher.update
-
-    def counting(self, block):
-        sizes.append(len(block))
-        update(self, block)
-
-    monkeypatch.setattr(checksums.Hasher, "update", counting)
-    return sizes

@@ -54,6 +54,7 @@ def test_a_declared_download_happens_once_and_then_works_offline(server, url):
     assert len(server.requests) == 1
 
 
+@pytest.mark.slow
 def test_http_needs_no_optional_package(url):
     program = (
         "import sys; sys.modules.update(aiohttp=None, requests=None)\n"
@@ -138,6 +139,7 @@ def kill_midway(server, cache_dir, *asked):
 
 
 @pytest.mark.parametrize("declared", [None, SUM])
+@pytest.mark.slow
 def test_a_killed_download_resumes_in_a_later_run(server, url, cache_dir, declared):
     kill_midway(server, cache_dir, url, declared)
     assert content(fetch(url, declared)) == DATA
@@ -175,6 +177,7 @@ def test_two_versions_never_mix(server, url, monkeypatch, new):
 
 
 @pytest.mark.parametrize("validator", ["ETag", "Last-Modified"])
+@pytest.mark.slow
 def test_an_undeclared_url_follows_the_server(server, url, validator):
     server.validators, server.head = (validator,), False
     old = fetch(url)
@@ -260,6 +263,7 @@ def test_a_pruned_download_is_not_needed_again(server, url, cache_dir):
 
 @pytest.mark.parametrize("leases", [True, False])
 @pytest.mark.parametrize("declared", [None, checksum(PACKED)])
+@pytest.mark.slow
 def test_eight_processes_get_one_file(server, url, cache_dir, declared, leases):
     (server.folder / "data.h5").write_bytes(PACKED)
     server.latency = 0.05

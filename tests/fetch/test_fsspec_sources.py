@@ -24,6 +24,7 @@ def s3():
     server.stop()
 
 
+@pytest.mark.slow
 def test_s3_sources_are_listed_downloaded_and_never_stale(s3, cache_dir, caplog):
     caplog.set_level(logging.INFO, "lazyds")
     client, options = s3

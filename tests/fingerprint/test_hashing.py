@@ -127,6 +127,7 @@ def test_arrays_that_dask_gave_one_name_are_joined_and_mapped_apart(ds):
     assert lazyds.map_batches(lambda b: {"y": b["a"] + b["b"]}, both).y.values[5] == 25
 
 
+@pytest.mark.slow
 def test_windows_across_blocks(ds):
     smooth = ds.x.data.map_overlap(lambda b: np.roll(b, 1, 0), depth={0: 1}, boundary="reflect")
     for derived in (ds.rolling(sample=3).mean(), xr.Dataset({"y": (ds.x.dims, smooth)})):

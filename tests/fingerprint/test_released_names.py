@@ -134,7 +134,7 @@ def test_each_name_in_the_table_is_where_it_says(name):
     if name.startswith("lazyds.torch"):
         pytest.importorskip("torch")
     found = pkgutil.resolve_name(name)
-    assert f"{found.__module__}.{found.__qualname__}" == name
+    assert name == found.__name__ or name == f"{found.__module__}.{found.__qualname__}"
 
 
 def test_a_revision_retires_the_caches_of_its_source_alone():

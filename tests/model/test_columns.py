@@ -13,24 +13,24 @@ import xarray as xr
 
 import lazyds
 from lazyds.convert.blocks import computation_of
-from lazyds.convert.columns import Computed
+from lazyds.convert.columns import DaskColumn
 from lazyds.convert.dataset import from_dataset
-from lazyds.model.arrays import Constant, Memory
-from lazyds.model.column import Column, ColumnView, Selected, Stretch
+from lazyds.model.arrays import ConstantColumn, MemoryColumn
+from lazyds.model.column import Column, ColumnView, RowsView, SliceView
 from lazyds.model.runs import expand_runs
-from lazyds.model.views import Joined, Named, Spliced
-from lazyds.recipes.modelforge.units import Scaled
+from lazyds.model.views import JoinedView, RootedView, RunsView
+from lazyds.recipes.modelforge.units import ScaledView
 from tests.making import ragged
 from tests.sources.images.making import picture, write_tar
 
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 VIEWS = {
-    Stretch: lambda column: Stretch(column, 2, 9),
-    Selected: lambda column: Selected(column, np.array([7, 1, 1, 4])),
-    Spliced: lambda column: Spliced(column, np.array([6, 0]), np.array([3, 2])),
-    Named: lambda column: Named(column, None, "x"),
-    Joined: lambda column: Joined([Memory(np.arange(3)), column]),
-    Scaled: lambda column: Scaled(column, 0.5),
+    SliceView: lambda column: SliceView(column, 2, 9),
+    RowsView: lambda column: RowsView(column, np.array([7, 1, 1, 4])),
+    RunsView: lambda column: RunsView(column, np.array([6, 0]), np.array([3, 2])),
+    RootedView: lambda column: RootedView(column, None, "x"),
+    JoinedView: lambda column: JoinedView([MemoryColumn(np.arange(3)), column]),
+    ScaledView: lambda column: ScaledView(column, 0.5),
 }
 
 
@@ -42,7 +42,7 @@ def concrete_classes():
     found = [Column]
     for each in found:
         found += [kind for kind in each.__subclasses__() if kind.__module__.startswith("lazyds")]
-    bases = ("Column", "RunColumn", "ColumnView", "_PerSample")
+    bases = ("Column", "RunColumn", "ColumnView", "_SampleColumn")
     return [each for each in dict.fromkeys(found) if each.__name__ not in bases]
 
 
@@ -68,11 +68,14 @@ def examples(tmp_path_factory):
     datasets = [lazyds.open(source, cache_dir=folder) for source in sources]
     datasets.append(lazyds.materialize(sources[0], cache_dir=folder, shard_bytes=20_000))
     foreign = xr.Dataset({"x": (("sample", "k"), values)})
-    columns = [Constant(3, 5), *(make(Memory(np.arange(10))) for make in VIEWS.values())]
+    columns = [
+        ConstantColumn(3, 5),
+        *(make(MemoryColumn(np.arange(10))) for make in VIEWS.values()),
+    ]
     for ds in (*datasets, foreign, foreign.chunk(sample=5)):
         columns += [column for _, column in from_dataset(ds).columns()]
     if HAS_TORCH:
-        columns.append(importlib.import_module("lazyds.torch.memory").Shared(values))
+        columns.append(importlib.import_module("lazyds.torch.memory").SharedColumn(values))
     for column in columns:
         columns += column.inputs
     return [each for column in columns for each in (column, column.for_storage()) if each.shape]
@@ -115,7 +118,7 @@ class Spy(Column):
         return rows.copy()
 
     def for_storage(self):
-        return Memory(np.arange(10) * 2)
+        return MemoryColumn(np.arange(10) * 2)
 
     def release(self):
         self.released = True
@@ -133,6 +136,6 @@ def test_a_view_passes_every_hook_on(make):
     same(view.for_storage().load(), make(spy.for_storage()).load())
     view.release()
     assert spy.released
-    through_dask = make(Computed(da.arange(10, chunks=4), "x"))
+    through_dask = make(DaskColumn(da.arange(10, chunks=4), "x"))
     assert through_dask.uses_dask
     same(computation_of(through_dask).compute(), view.load())

@@ -124,6 +124,7 @@ def test_bad_input(root, tmp_path):
         biggan.dataset("I64_hdf5", root)
 
 
+@pytest.mark.slow
 def test_opening_needs_no_torch():
     code = "import sys, lazyds.recipes.biggan; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -138,6 +138,7 @@ def test_its_rules_for_choosing_samples(tmp_path):
 
 
 @pytest.mark.parametrize("schema", [dict, in_old_schema])
+@pytest.mark.slow
 def test_values_are_converted_to_its_units(tmp_path, schema):
     cases = {
         "positions": ("bohr", "length", NM_IN_BOHR),

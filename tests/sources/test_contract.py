@@ -156,6 +156,7 @@ def test_opening_is_lazy(case, monkeypatch):
     assert "sample: 9" in repr(ds) and "sample" in ds._repr_html_()
 
 
+@pytest.mark.slow
 def test_every_route_gives_the_same_values_and_dtypes(case):
     source, expected = case
     ds = lazyds.open(source, chunks=4)
@@ -185,6 +186,7 @@ def test_every_route_gives_the_same_values_and_dtypes(case):
         xr.testing.assert_equal(route, ds)
 
 
+@pytest.mark.slow
 def test_views_and_their_caches(case):
     source, expected = case
     ds, rows = lazyds.open(source), [8, 0, 3, 3]
@@ -195,6 +197,7 @@ def test_views_and_their_caches(case):
 
 
 @pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+@pytest.mark.slow
 def test_workers_read_every_source_after_the_parent_has(tmp_path, method):
     """All cases share one loader, since starting a worker takes seconds."""
     torch, adapters = pytest.importorskip("torch"), pytest.importorskip("lazyds.torch")
@@ -221,6 +224,7 @@ def test_workers_read_every_source_after_the_parent_has(tmp_path, method):
     assert sorted(map(repr, batches)) == sorted(map(repr, direct))
 
 
+@pytest.mark.slow
 def test_the_main_job(shared_data, tmp_path):
     photos = sorted((shared_data / "photos").iterdir())
     members = {f"class{n // 50}/{path.name}": path.read_bytes() for n, path in enumerate(photos)}
@@ -287,6 +291,7 @@ def test_a_source_of_dask_arrays_builds_in_one_graph(tmp_path, rows):
     assert (tmp_path / "calls").read_text() == "." * 4
 
 
+@pytest.mark.slow
 def test_a_source_is_on_the_fast_path_unless_it_gives_dask_arrays(tmp_path, monkeypatch):
     adapters = pytest.importorskip("lazyds.torch")
     ds = lazyds.open(Counted(str(tmp_path / "calls")))

@@ -185,6 +185,7 @@ def test_every_pixel_of_files_of_different_sizes_counts_once(tmp_path):
     assert channel_stats(ds, size=8) == channel_stats(lazyds.open(lazyds.Images(tmp_path, size=8)))
 
 
+@pytest.mark.slow
 def test_only_running_a_network_needs_torch():
     code = """
 import sys

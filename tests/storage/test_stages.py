@@ -42,6 +42,7 @@ def test_a_stage_is_built_once_for_each_key(tmp_path, hashed):
 
 
 @pytest.mark.parametrize("leases", [True, False])
+@pytest.mark.slow
 def test_racing_processes_share_one_whole_stage(tmp_path, leases):
     (folder,) = set(together(6, index, tmp_path, 0.1, leases=leases))
     assert whole(folder)

@@ -14,7 +14,7 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, DataLoader, Subset, WeightedRandomSampler
 
 import lazyds
-from lazyds.cache.read.mmap import Mapped
+from lazyds.cache.read.mmap import MmapColumn
 from lazyds.torch import Flip, MapDataset, collate
 from tests.making import numbered, ragged, ragged_rows, run_python, write_h5
 
@@ -40,8 +40,8 @@ def test_subsets_samplers_and_concatenation(hundred, in_memory):
 
 
 def test_a_batch_is_one_read_without_dask_or_a_second_copy(hundred, monkeypatch):
-    reads, take = [], Mapped.take
-    monkeypatch.setattr(Mapped, "take", lambda *args: reads.append(take(*args)) or reads[-1])
+    reads, take = [], MmapColumn.take
+    monkeypatch.setattr(MmapColumn, "take", lambda *args: reads.append(take(*args)) or reads[-1])
     with dask.config.set(scheduler=lambda *args, **kwargs: pytest.fail("dask ran")):
         view = lazyds.select(hundred, slice(10, None))
         batch = next(iter(DataLoader(MapDataset(view, keys=["x"]), 32, shuffle=True)))
@@ -108,6 +108,7 @@ def test_dtypes_through_the_default_collate(tmp_path):
 @pytest.mark.parametrize("transform", [None, dict])
 @pytest.mark.parametrize("collate_fn", [None, collate])
 @pytest.mark.parametrize("ids", [[3, 5, 9], [2, 7, 12], [0, 5]])
+@pytest.mark.slow
 def test_ragged_batches(tmp_path, ids, collate_fn, transform):
     items = MapDataset(lazyds.materialize(ragged(tmp_path / "r.h5")), transform=transform)
     (batch,) = DataLoader(items, batch_sampler=[ids], collate_fn=collate_fn)
@@ -177,6 +178,7 @@ def test_mistakes_are_explained(hundred):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs each process's private memory")
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.slow
 def test_in_memory_data_is_held_once(tmp_path, method):
     def private_bytes(width):
         def measure(item):
@@ -191,6 +193,7 @@ def test_in_memory_data_is_held_once(tmp_path, method):
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="POSIX limits")
+@pytest.mark.slow
 def test_more_shards_than_file_descriptors(tmp_path):
     cached = lazyds.materialize(numbered(tmp_path / "a.h5", 300), shard_bytes=16)
     code = """

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lazyds
-from lazyds.convert.columns import Computed
+from lazyds.convert.columns import DaskColumn
 from lazyds.convert.dataset import from_dataset
 from tests.making import assert_ragged, numbered, ragged, ragged_rows, write_h5
 
@@ -29,7 +29,7 @@ def ds(tmp_path):
 
 
 def edited(ds):
-    return [name for name, f in from_dataset(ds).fields.items() if isinstance(f.column, Computed)]
+    return [name for name, f in from_dataset(ds).fields.items() if isinstance(f.column, DaskColumn)]
 
 
 @settings(max_examples=40)

@@ -22,7 +22,7 @@ _ASSUMED_STRING_BYTES = 128
 
 
 @dataclass(frozen=True)
-class Layout:
+class ShardLayout:
     """Shards hold whole chunks, and chunks hold whole rows. A scalar counts as one row."""
 
     shape: tuple[int, ...]

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lazyds.cache.format.attrs import to_stored
-from lazyds.cache.format.layout import Layout
-from lazyds.cache.format.shards import ZSTD_LEVEL, Receipt
+from lazyds.cache.format.layout import ShardLayout
+from lazyds.cache.format.shards import ZSTD_LEVEL, ShardInfo
 from lazyds.convert.dataset import all_fields
 from lazyds.errors import DatasetError
-from lazyds.model.arrays import Constant
+from lazyds.model.arrays import ConstantColumn
 from lazyds.model.table import CACHE_ATTRS, Field, Table
 from lazyds.storage.store import Store, write
 
@@ -33,20 +33,22 @@ def check_storable(table: Table) -> None:
             )
 
 
-def content_checksum(arrays: Mapping[str, tuple[Sequence[str], Layout, Sequence[Receipt]]]) -> str:
+def content_checksum(
+    arrays: Mapping[str, tuple[Sequence[str], ShardLayout, Sequence[ShardInfo]]],
+) -> str:
     """A digest of every stored array's name, dimensions, shape, dtype and values."""
     described = {
-        name: [dims, layout.shape, _type_name(layout), [receipt.digest for receipt in receipts]]
-        for name, (dims, layout, receipts) in arrays.items()
+        name: [dims, layout.shape, _type_name(layout), [info.digest for info in shard_infos]]
+        for name, (dims, layout, shard_infos) in arrays.items()
     }
     text = json.dumps(described, sort_keys=True, separators=(",", ":"))
     return "sha256:" + hashlib.sha256(text.encode()).hexdigest()
 
 
-def describe(
+def metadata_files(
     table: Table,
-    layouts: Mapping[str, Layout],
-    receipts: Mapping[str, Sequence[Receipt]],
+    layouts: Mapping[str, ShardLayout],
+    shard_infos: Mapping[str, Sequence[ShardInfo]],
     sources: list[dict[str, Any]],
     record: Mapping[str, Any],
 ) -> dict[str, bytes]:
@@ -68,10 +70,10 @@ def describe(
             group.create_array(name, attributes=stored, **_array(each, layouts.get(name)))
             variables[name] = {"is_coord": each.is_coord, "exact_attrs": exact}
             if name in layouts:
-                variables[name]["shards"] = [list(receipt) for receipt in receipts[name]]
+                variables[name]["shards"] = [list(info) for info in shard_infos[name]]
         if coords := [name for name, each in fields.items() if each.is_coord]:
             attrs["coordinates"] = " ".join(coords)
-        arrays = {name: (fields[name].dims, layouts[name], receipts[name]) for name in layouts}
+        arrays = {name: (fields[name].dims, layouts[name], shard_infos[name]) for name in layouts}
         attrs["data_keys"] = sorted(n for n, each in table.fields.items() if not each.is_coord)
         attrs["sources"] = sources
         attrs["checksum"] = content_checksum(arrays)
@@ -96,7 +98,7 @@ def write_metadata(store: Store, files: Mapping[str, bytes]) -> None:
     store.sync()
 
 
-def _array(field: Field, layout: Layout | None) -> dict[str, Any]:
+def _array(field: Field, layout: ShardLayout | None) -> dict[str, Any]:
     from zarr import codecs
 
     options: dict[str, Any] = {
@@ -107,9 +109,9 @@ def _array(field: Field, layout: Layout | None) -> dict[str, Any]:
     }
     if layout is None:
         # An origin id is the same in every row, so it is the fill value of an array with no shards.
-        assert isinstance(field.column, Constant)
+        assert isinstance(field.column, ConstantColumn)
         options["fill_value"] = field.column.value
-        layout = Layout.plan(field.column.shape, field.column.dtype, None)
+        layout = ShardLayout.plan(field.column.shape, field.column.dtype, None)
     rest = tuple(max(1, size) for size in layout.shape[1:])
     compressors = [codecs.ZstdCodec(level=ZSTD_LEVEL)] if layout.compression else []
     return options | {
@@ -123,5 +125,5 @@ def _array(field: Field, layout: Layout | None) -> dict[str, Any]:
     }
 
 
-def _type_name(layout: Layout) -> str:
+def _type_name(layout: ShardLayout) -> str:
     return "string" if layout.is_text else layout.dtype.name

@@ -16,7 +16,7 @@ import numcodecs
 import numpy as np
 import xxhash
 
-from lazyds.cache.format.layout import Layout
+from lazyds.cache.format.layout import ShardLayout
 from lazyds.model.column import SLAB_BYTES, Array, Column
 from lazyds.model.runs import Rows
 from lazyds.storage.store import Store, Write
@@ -28,7 +28,7 @@ _BLOCK_BYTES = 2 << 20
 _ABSENT = 2**64 - 1
 
 
-class Receipt(NamedTuple):
+class ShardInfo(NamedTuple):
     """What the manifest records of one shard."""
 
     digest: str
@@ -39,13 +39,13 @@ class DamageError(Exception):
     """What is wrong with a shard. Whoever catches it knows which shard that is."""
 
 
-def write_shard(store: Store, layout: Layout, shard: int, rows: Column) -> Receipt:
+def write_shard(store: Store, layout: ShardLayout, shard: int, rows: Column) -> ShardInfo:
     """Write a shard from a column of just its rows, in bounded memory."""
     digest, size = xxhash.xxh3_128(), 0
     index = np.full((layout.chunks_per_shard, 2), _ABSENT, "<u8")
     compressor = numcodecs.Zstd(ZSTD_LEVEL) if layout.compression else None
     with store.writing(layout.file_name(shard)) as put:
-        blocks = _Blocks(put)
+        blocks = _AlignedWriter(put)
         for number, payload in enumerate(_payloads(layout, rows)):
             digest.update(payload.data)
             if compressor:
@@ -57,10 +57,10 @@ def write_shard(store: Store, layout: Layout, shard: int, rows: Column) -> Recei
         if layout.shape:
             blocks.add(digest.digest() + index.tobytes() + _crc(index.view(np.uint8).reshape(-1)))
         blocks.flush()
-    return Receipt(digest.hexdigest(), size + footer_bytes(layout))
+    return ShardInfo(digest.hexdigest(), size + footer_bytes(layout))
 
 
-class _Blocks:
+class _AlignedWriter:
     """Writes whole, aligned blocks. Linux caches those as huge pages, which are cheap to map."""
 
     def __init__(self, put: Write) -> None:
@@ -79,7 +79,7 @@ class _Blocks:
         self.used = 0
 
 
-def _payloads(layout: Layout, rows: Column) -> Iterator[Array]:
+def _payloads(layout: ShardLayout, rows: Column) -> Iterator[Array]:
     """Each chunk's values as bytes. Zarr wants the last padded to the full size."""
     length, size = len(rows) if layout.shape else 1, layout.chunk_rows
     wanted = max(SLAB_BYTES // layout.row_bytes, 1)
@@ -101,22 +101,22 @@ def _payloads(layout: Layout, rows: Column) -> Iterator[Array]:
                 yield chunk.astype(_stored(layout), copy=False).reshape(-1).view(np.uint8)
 
 
-def footer_bytes(layout: Layout) -> int:
+def footer_bytes(layout: ShardLayout) -> int:
     """The size of all that follows a shard's last chunk."""
     return _DIGEST_BYTES + 16 * layout.chunks_per_shard + CRC_BYTES if layout.shape else 0
 
 
-def read_footer(layout: Layout, shard: int, footer: Array, receipt: Receipt) -> Rows:
+def read_footer(layout: ShardLayout, shard: int, footer: Array, info: ShardInfo) -> Rows:
     """Where each chunk starts, and then where the last ends."""
     if len(footer) != footer_bytes(layout):
         raise DamageError("it is cut short")
     if not layout.shape:
-        return np.array([0, receipt.size])
+        return np.array([0, info.size])
     index = checked(footer[_DIGEST_BYTES:], "its index").view("<u8").reshape(-1, 2)
-    if footer[:_DIGEST_BYTES].tobytes().hex() != receipt.digest:
+    if footer[:_DIGEST_BYTES].tobytes().hex() != info.digest:
         raise DamageError("its digest is not the one in the cache's metadata")
     starts = index[: layout.chunks_in(shard), 0].astype(np.int64)
-    return np.append(starts, receipt.size - len(footer))
+    return np.append(starts, info.size - len(footer))
 
 
 def checked(stored: Array, what: str = "a chunk") -> Array:
@@ -132,7 +132,7 @@ def failing(chunks: list[Array], crcs: Array) -> Rows:
     return np.flatnonzero(found != crcs.reshape(-1).view("<u4"))
 
 
-def unpack_chunk(layout: Layout, stored: Array) -> Array:
+def unpack_chunk(layout: ShardLayout, stored: Array) -> Array:
     """A stored chunk's values as bytes: checked, and decompressed."""
     payload = checked(stored)
     if layout.compression:
@@ -140,7 +140,7 @@ def unpack_chunk(layout: Layout, stored: Array) -> Array:
     return payload
 
 
-def decode_chunk(layout: Layout, stored: Array) -> Array:
+def decode_chunk(layout: ShardLayout, stored: Array) -> Array:
     """A stored chunk's rows, as `str` objects if they are text. It may be read-only."""
     payload = unpack_chunk(layout, stored)
     values = (
@@ -149,31 +149,31 @@ def decode_chunk(layout: Layout, stored: Array) -> Array:
     return np.asarray(values).reshape(layout.chunk_rows, *layout.shape[1:])
 
 
-def audit_shard(store: Store, layout: Layout, shard: int, receipt: Receipt | None) -> Receipt:
-    """Reread a whole shard against its receipt or, without one, against its own digest."""
+def audit_shard(store: Store, layout: ShardLayout, shard: int, info: ShardInfo | None) -> ShardInfo:
+    """Reread a whole shard against `info` or, without that, against its own digest."""
     try:
         content = np.frombuffer(store.read(layout.file_name(shard)), np.uint8)
     except FileNotFoundError:
         raise DamageError("it is missing") from None
     footer = content[max(0, len(content) - footer_bytes(layout)) :]
-    receipt = receipt or Receipt(footer[:_DIGEST_BYTES].tobytes().hex(), len(content))
-    check_size(len(content), receipt)
-    edges, digest = read_footer(layout, shard, footer, receipt).tolist(), xxhash.xxh3_128()
+    info = info or ShardInfo(footer[:_DIGEST_BYTES].tobytes().hex(), len(content))
+    check_size(len(content), info)
+    edges, digest = read_footer(layout, shard, footer, info).tolist(), xxhash.xxh3_128()
     for begin, end in itertools.pairwise(edges):
         digest.update(unpack_chunk(layout, content[begin:end]).data)
-    if digest.hexdigest() != receipt.digest:
+    if digest.hexdigest() != info.digest:
         raise DamageError("its values do not match their digest")
-    return receipt
+    return info
 
 
-def check_size(size: int, receipt: Receipt) -> None:
-    if size != receipt.size:
-        raise DamageError(f"it has {size} bytes, not {receipt.size}")
+def check_size(size: int, info: ShardInfo) -> None:
+    if size != info.size:
+        raise DamageError(f"it has {size} bytes, not {info.size}")
 
 
 def _crc(payload: Array) -> bytes:
     return int(google_crc32c.value(payload)).to_bytes(CRC_BYTES, "little")
 
 
-def _stored(layout: Layout) -> np.dtype[np.generic]:
+def _stored(layout: ShardLayout) -> np.dtype[np.generic]:
     return layout.dtype.newbyteorder("<")

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from lazyds.cache.format.attrs import NESTED, from_stored
-from lazyds.cache.format.layout import Compression, Layout
+from lazyds.cache.format.layout import Compression, ShardLayout
 from lazyds.cache.format.metadata import FORMAT, METADATA
-from lazyds.cache.format.shards import Receipt
-from lazyds.cache.read.mmap import Mapped
-from lazyds.cache.read.ranges import Chunked
-from lazyds.cache.read.shard_copies import Mirror
+from lazyds.cache.format.shards import ShardInfo
+from lazyds.cache.read.mmap import MmapColumn
+from lazyds.cache.read.ranges import RangeReadColumn
+from lazyds.cache.read.shard_copies import ShardCopies
 from lazyds.convert.dataset import from_fields
 from lazyds.digests import digest_json
 from lazyds.errors import CacheError
-from lazyds.model.arrays import Constant
+from lazyds.model.arrays import ConstantColumn
 from lazyds.model.column import TEXT, Column
 from lazyds.model.provenance import Root
 from lazyds.model.table import CACHE_ATTRS, Field, Table
@@ -43,7 +43,7 @@ class CacheRoot(Root):
         return self.description
 
 
-class Stored:
+class FinishedBuild:
     """A build. Making one reads its consolidated metadata, and nothing else.
 
     Raises:
@@ -76,33 +76,35 @@ class Stored:
             )
         self.checksum: str = self.attrs["checksum"]
         self.nodes: dict[str, Any] = document["consolidated_metadata"]["metadata"]
-        self.layouts, self.receipts = {}, {}
+        self.layouts, self.shard_infos = {}, {}
         for name, variable in self.record["variables"].items():
             if "/" in name or "\\" in name or name == "..":
                 raise ValueError(f"{name!r} is no name for an array")
             if "shards" in variable:
                 self.layouts[name] = _layout(self.nodes[name])
-                self.receipts[name] = [Receipt(*each) for each in variable["shards"]]
-                if len(self.receipts[name]) != self.layouts[name].shards:
+                self.shard_infos[name] = [ShardInfo(*each) for each in variable["shards"]]
+                if len(self.shard_infos[name]) != self.layouts[name].shards:
                     raise ValueError(f"{name!r} lists the wrong number of shards")
 
     def dims(self, name: str) -> tuple[str, ...]:
         return tuple(self.nodes[name].get("dimension_names") or ())
 
-    def column(self, name: str, mirror: Mirror | None = None) -> Column:
+    def column(self, name: str, shard_copies: ShardCopies | None = None) -> Column:
         if name not in self.layouts:
-            return Constant(self.nodes[name]["fill_value"], self.nodes[name]["shape"][0])
+            return ConstantColumn(self.nodes[name]["fill_value"], self.nodes[name]["shape"][0])
         layout = self.layouts[name]
         raw = not (layout.compression or layout.is_text) and sys.byteorder == "little"
-        kind = Mapped if raw and isinstance(self.store, LocalStore) else Chunked
-        return kind(self.store.child(name), layout, dict(enumerate(self.receipts[name])), mirror)
+        kind = MmapColumn if raw and isinstance(self.store, LocalStore) else RangeReadColumn
+        return kind(
+            self.store.child(name), layout, dict(enumerate(self.shard_infos[name])), shard_copies
+        )
 
-    def table(self, mirror: Mirror | None = None) -> Table:
+    def table(self, shard_copies: ShardCopies | None = None) -> Table:
         """The cache's variables, with the attrs that they had before they were stored."""
         fields = {}
         for name, variable in self.record["variables"].items():
             attrs = from_stored(self.nodes[name].get("attributes", {}), variable["exact_attrs"])
-            column = self.column(name, mirror)
+            column = self.column(name, shard_copies)
             fields[name] = Field(self.dims(name), column, attrs, variable["is_coord"])
         own = {name: self.attrs[name] for name in CACHE_ATTRS}
         others = {k: v for k, v in self.attrs.items() if k not in (*CACHE_ATTRS, "coordinates")}
@@ -131,10 +133,10 @@ class Stored:
 
     @property
     def nbytes(self) -> int:
-        return sum(receipt.size for each in self.receipts.values() for receipt in each)
+        return sum(info.size for each in self.shard_infos.values() for info in each)
 
 
-def _layout(node: dict[str, Any]) -> Layout:
+def _layout(node: dict[str, Any]) -> ShardLayout:
     shape, codecs, kind = tuple(node["shape"]), node["codecs"], node["data_type"]
     chunk_rows = shard_rows = 1
     if shape:
@@ -148,4 +150,4 @@ def _layout(node: dict[str, Any]) -> Layout:
     if dtype.kind in "OV":
         raise ValueError(f"{kind!r} is no type for an array")
     compression: Compression = "zstd" if any(codec["name"] == "zstd" for codec in codecs) else None
-    return Layout(shape, dtype, chunk_rows, shard_rows, compression)
+    return ShardLayout(shape, dtype, chunk_rows, shard_rows, compression)

@@ -16,10 +16,10 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from lazyds.cache.format import shards
-from lazyds.cache.format.layout import Layout
-from lazyds.cache.format.shards import Receipt
+from lazyds.cache.format.layout import ShardLayout
+from lazyds.cache.format.shards import ShardInfo
 from lazyds.cache.read.paging import Paging, disk_activity, will_need
-from lazyds.cache.read.ranges import Chunked
+from lazyds.cache.read.ranges import RangeReadColumn
 from lazyds.model.column import Array
 from lazyds.model.runs import Rows, cut_runs, offsets_of
 from lazyds.storage.store import LocalStore
@@ -49,7 +49,7 @@ def _most_maps() -> int:
     return _MOST_MAPS
 
 
-class Maps:
+class ShardMaps:
     """One process's maps of one variable. Threads may race to fill it: all write equal values.
 
     Attributes:
@@ -57,7 +57,7 @@ class Maps:
         checked: Whether each chunk has passed its CRC check.
     """
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: ShardLayout) -> None:
         self.layout, self.chunk_bytes = layout, layout.chunk_rows * layout.row_bytes
         self.addresses = np.zeros(-(-layout.rows // layout.chunk_rows), np.int64)
         self.checked = np.zeros(len(self.addresses), bool)
@@ -69,15 +69,15 @@ class Maps:
         # Small variables get room of their own, so that a large one cannot crowd them out.
         return len(_open_maps) < _most_maps() * (1.5 if self.layout.shards <= 2 else 1)
 
-    def add(self, shard: int, path: str, receipt: Receipt) -> None:
-        """Map a shard, if its size and its footer are as its receipt says."""
+    def add(self, shard: int, path: str, info: ShardInfo) -> None:
+        """Map a shard, if its size and its footer are as `info` says."""
         layout = self.layout
         with open(path, "rb", buffering=0) as file:
-            shards.check_size(os.fstat(file.fileno()).st_size, receipt)
+            shards.check_size(os.fstat(file.fileno()).st_size, info)
             mapping = _map(file.fileno())
         self._paging.advise(mapping)
         content = np.frombuffer(mapping, np.uint8)
-        edges = shards.read_footer(layout, shard, content[-shards.footer_bytes(layout) :], receipt)
+        edges = shards.read_footer(layout, shard, content[-shards.footer_bytes(layout) :], info)
         # No address may lie outside the map, whatever the metadata claims.
         if edges[0] or (np.diff(edges) != self.chunk_bytes + shards.CRC_BYTES).any():
             raise shards.DamageError("its chunks are not of the size that the metadata says")
@@ -144,7 +144,7 @@ class Maps:
         return span[1], span[2]
 
 
-class Mapped(Chunked):
+class MmapColumn(RangeReadColumn):
     """Shuffled reads go through maps. Stretches are read as files, which holds nothing open."""
 
     store: LocalStore
@@ -154,8 +154,8 @@ class Mapped(Chunked):
         self.__dict__.pop("_maps", None)
 
     @cached_property
-    def _maps(self) -> Maps:
-        return Maps(self.layout)
+    def _maps(self) -> ShardMaps:
+        return ShardMaps(self.layout)
 
     def take(self, rows: Rows) -> Array:
         size, row_bytes = self.layout.chunk_rows, self.layout.row_bytes
@@ -190,7 +190,7 @@ class Mapped(Chunked):
             self._check(maps, numbers)
         return copies.view(self.dtype).reshape(-1, *self.shape[1:])
 
-    def _map(self, maps: Maps, numbers: Rows) -> Rows:
+    def _map(self, maps: ShardMaps, numbers: Rows) -> Rows:
         """The address of each chunk, or zero where there is no room to map its shard."""
         addresses = maps.addresses[numbers]
         if addresses.all():
@@ -200,10 +200,10 @@ class Mapped(Chunked):
                 break
             with self.blaming(shard):
                 path = self.store.path(self.layout.file_name(shard))
-                maps.add(shard, path, self.receipts[shard])
+                maps.add(shard, path, self.shard_infos[shard])
         return maps.addresses[numbers]
 
-    def _check(self, maps: Maps, numbers: Rows, copies: Array | None = None) -> None:
+    def _check(self, maps: ShardMaps, numbers: Rows, copies: Array | None = None) -> None:
         """Check the chunks that are new to this process.
 
         Where each is one row, its copy is checked: that is still in the processor's cache.

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from lazyds.cache.format import shards
-from lazyds.cache.format.layout import Layout
-from lazyds.cache.format.shards import DamageError, Receipt
-from lazyds.cache.read.shard_copies import Mirror
+from lazyds.cache.format.layout import ShardLayout
+from lazyds.cache.format.shards import DamageError, ShardInfo
+from lazyds.cache.read.shard_copies import ShardCopies
 from lazyds.errors import CacheError
-from lazyds.model.column import TEXT, Array, Column, Stretch
+from lazyds.model.column import TEXT, Array, Column, SliceView
 from lazyds.model.runs import Rows, cut_runs, group_by, offsets_of
 from lazyds.storage.store import Store
 
@@ -26,17 +26,22 @@ _SMALL_BYTES = 64 << 20
 _KEPT_BYTES = 256 << 20
 
 
-class Chunked(Column):
+class RangeReadColumn(Column):
     """A stored variable. Each read fetches, checks and decodes each chunk that it needs once."""
 
     def __init__(
         self,
         store: Store,
-        layout: Layout,
-        receipts: Mapping[int, Receipt],
-        mirror: Mirror | None = None,
+        layout: ShardLayout,
+        shard_infos: Mapping[int, ShardInfo],
+        shard_copies: ShardCopies | None = None,
     ) -> None:
-        self.store, self.layout, self.receipts, self.mirror = store, layout, receipts, mirror
+        self.store, self.layout, self.shard_infos, self.shard_copies = (
+            store,
+            layout,
+            shard_infos,
+            shard_copies,
+        )
         self.shape, self.dtype, self.grain = layout.shape, layout.dtype, layout.chunk_rows
         self.release()
 
@@ -46,13 +51,15 @@ class Chunked(Column):
         self._kept_bytes = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.store, self.layout, self.receipts, self.mirror)
+        return type(self), (self.store, self.layout, self.shard_infos, self.shard_copies)
 
     def part(self, start: int, stop: int) -> Column:
         size = self.layout.shard_rows
         needed = range(start // size, min(-(-stop // size), self.layout.shards))
-        receipts = {shard: self.receipts[shard] for shard in needed}
-        return Stretch(Chunked(self.store, self.layout, receipts, self.mirror), start, stop)
+        shard_infos = {shard: self.shard_infos[shard] for shard in needed}
+        return SliceView(
+            RangeReadColumn(self.store, self.layout, shard_infos, self.shard_copies), start, stop
+        )
 
     def load(self) -> Array:
         if self.shape:
@@ -144,7 +151,7 @@ class Chunked(Column):
                 yield from self._decode(batch)
             except CacheError:
                 # The fault may be in a local copy, and not in the cache.
-                if not (self.mirror and self.mirror.discard(self.store)):
+                if not (self.shard_copies and self.shard_copies.discard(self.store)):
                     raise
                 yield from self._decode(batch)
 
@@ -171,19 +178,21 @@ class Chunked(Column):
     def _edges_of(self, wanted: list[int]) -> dict[int, Rows]:
         edges, size = self._edges, shards.footer_bytes(self.layout)
         new = [shard for shard in wanted if shard not in edges]
-        ends = [(s, self.receipts[s].size - size, self.receipts[s].size) for s in new]
+        ends = [(s, self.shard_infos[s].size - size, self.shard_infos[s].size) for s in new]
         footers = self._fetch(ends) if size else [np.empty(0, np.uint8)] * len(new)
         for shard, footer in zip(new, footers, strict=True):
             with self.blaming(shard):
-                edges[shard] = shards.read_footer(self.layout, shard, footer, self.receipts[shard])
+                edges[shard] = shards.read_footer(
+                    self.layout, shard, footer, self.shard_infos[shard]
+                )
         return edges
 
     def _fetch(self, ranges: list[tuple[int, int, int]]) -> list[Array]:
         named = [(self.layout.file_name(shard), start, stop) for shard, start, stop in ranges]
         try:
-            if self.mirror:
-                sizes = {self.layout.file_name(s): self.receipts[s].size for s, _, _ in ranges}
-                pieces = self.mirror.read_ranges(self.store, named, sizes)
+            if self.shard_copies:
+                sizes = {self.layout.file_name(s): self.shard_infos[s].size for s, _, _ in ranges}
+                pieces = self.shard_copies.read_ranges(self.store, named, sizes)
             else:
                 pieces = self.store.read_ranges(named)
         except FileNotFoundError as error:

@@ -13,7 +13,7 @@ _KIND = "shards"
 _PIECE_BYTES = 8 << 20
 
 
-class Mirror:
+class ShardCopies:
     """Copies each shard of one build as it is first read, while there is room.
 
     To make room it evicts other builds' shards, oldest first, and never this build's: an epoch

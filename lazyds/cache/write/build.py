@@ -1,7 +1,6 @@
 """Building a cache: write a private folder, make it durable, then publish it in one step."""
 
 import contextlib
-import logging
 import math
 import os
 import threading
@@ -11,32 +10,30 @@ from dataclasses import dataclass, replace
 import numcodecs
 import numpy as np
 
-from lazyds.cache.entry import POINTER, Entry, Recipe, new_build_id
-from lazyds.cache.format.layout import Compression, Layout
-from lazyds.cache.format.metadata import describe, write_metadata
-from lazyds.cache.format.shards import Receipt
-from lazyds.cache.read.finished_build import Stored
-from lazyds.cache.write.tasks import Work, audit, run
+from lazyds.cache.entry import POINTER, CacheEntry, Recipe, new_build_id
+from lazyds.cache.format.layout import Compression, ShardLayout
+from lazyds.cache.format.metadata import metadata_files, write_metadata
+from lazyds.cache.format.shards import ShardInfo
+from lazyds.cache.read.finished_build import FinishedBuild
+from lazyds.cache.write.tasks import BuildGraph, audit, run
 from lazyds.errors import CacheError, DatasetError, LazydsError
 from lazyds.model.table import Table
-from lazyds.progress import format_bytes, progress
+from lazyds.progress import format_bytes, log, progress
 from lazyds.storage.stages import NO_ROOM, unwritable
 from lazyds.storage.store import TEMPORARY_SUFFIX, LocalStore, Store
-
-logger = logging.getLogger("lazyds")
 
 _STAGING = f"blocks{TEMPORARY_SUFFIX}"
 Shard = tuple[str, int]
 
 
 @dataclass(frozen=True)
-class Plan:
+class BuildPlan:
     """One build to do.
 
     Attributes:
         reason: Why it is built, in words.
         resume: Whether shards that a dead build finished may be kept.
-        distrust: Whether the key may miss an edit to the code that computes the values.
+        needs_spot_check: Whether the key may miss an edit to the code that computes the values.
     """
 
     table: Table
@@ -45,10 +42,10 @@ class Plan:
     shard_bytes: int | None
     reason: str
     resume: bool
-    distrust: bool
+    needs_spot_check: bool
 
 
-def build(entry: Entry, plan: Plan, before: str | None) -> Stored:
+def build(entry: CacheEntry, plan: BuildPlan, before: str | None) -> FinishedBuild:
     """Build, and publish in place of the build `before`.
 
     The caller holds the entry's lease, though nothing here counts on that.
@@ -75,28 +72,30 @@ def build(entry: Entry, plan: Plan, before: str | None) -> Stored:
     return published
 
 
-def _fill(entry: Entry, store: Store, plan: Plan) -> None:
+def _fill(entry: CacheEntry, store: Store, plan: BuildPlan) -> None:
     table = _with_known_lengths(store, plan.table)
-    work = Work(dict(table.columns()))
+    graph = BuildGraph(dict(table.columns()))
     layouts = {
-        name: Layout.plan(column.shape, column.dtype, plan.compression, plan.shard_bytes)
-        for name, column in work.columns.items()
+        name: ShardLayout.plan(column.shape, column.dtype, plan.compression, plan.shard_bytes)
+        for name, column in graph.columns.items()
     }
     # Shards of the same rows go together, so that a source is read from start to end once.
     shards = [(name, number) for name, each in layouts.items() for number in range(each.shards)]
     shards.sort(key=lambda shard: shard[1] / layouts[shard[0]].shards)
     done = _adopt(entry, store, layouts, shards) if plan.resume else {}
-    if plan.distrust and not _reproducible(work, store, layouts, done):
+    if plan.needs_spot_check and not _reproducible(graph, store, layouts, done):
         done = {}
     if done:
-        logger.info("Resuming with %d of %d shards finished", len(done), len(shards))
+        log(f"Resuming with {len(done)} of {len(shards)} shards finished")
     todo = [shard for shard in shards if shard not in done]
-    _check_space(store, work, layouts, todo)
+    _check_space(store, graph, layouts, todo)
     with _watching(store, layouts, shards, f"Building {plan.recipe.name}"):
-        done.update(zip(todo, work.write(store, layouts, todo), strict=True))
+        done.update(zip(todo, graph.write(store, layouts, todo), strict=True))
     store.remove(_STAGING)
     _check_files(store, layouts, done)
-    receipts = {name: [done[name, n] for n in range(each.shards)] for name, each in layouts.items()}
+    shard_infos = {
+        name: [done[name, n] for n in range(each.shards)] for name, each in layouts.items()
+    }
     recipe = plan.recipe
     record = {
         "name": recipe.name,
@@ -105,7 +104,7 @@ def _fill(entry: Entry, store: Store, plan: Plan) -> None:
         "lineage": recipe.lineage,
         "reason": plan.reason,
     }
-    write_metadata(store, describe(table, layouts, receipts, recipe.sources, record))
+    write_metadata(store, metadata_files(table, layouts, shard_infos, recipe.sources, record))
 
 
 def _with_known_lengths(store: Store, table: Table) -> Table:
@@ -118,18 +117,20 @@ def _with_known_lengths(store: Store, table: Table) -> Table:
                 "dask array."
             )
         if any(map(math.isnan, each.column.shape)):
-            staged = Work({name: each.column}).stage(store.child(f"{_STAGING}/{number}"), name)
+            staged = BuildGraph({name: each.column}).stage(
+                store.child(f"{_STAGING}/{number}"), name
+            )
             fields[name] = replace(each, column=staged)
     return replace(table, fields=fields)
 
 
-def _unfinished(entry: Entry) -> list[str]:
+def _unfinished(entry: CacheEntry) -> list[str]:
     return [each for each in entry.builds() if not entry.is_finished(each)]
 
 
 def _adopt(
-    entry: Entry, store: Store, layouts: dict[str, Layout], shards: list[Shard]
-) -> dict[Shard, Receipt]:
+    entry: CacheEntry, store: Store, layouts: dict[str, ShardLayout], shards: list[Shard]
+) -> dict[Shard, ShardInfo]:
     """Take over the sound shards of dead builds, which had the same key and so the same source."""
     names = {f"{name}/{layouts[name].file_name(number)}": (name, number) for name, number in shards}
     own = os.path.basename(store.location)
@@ -142,18 +143,20 @@ def _adopt(
                     taken[names[file]] = None
                 entry.store.remove(dead)
     verdicts = run("audit-shard", ((audit, store.child(n), layouts[n], s, None) for n, s in taken))
-    return {s: v for s, v in zip(taken, verdicts, strict=True) if isinstance(v, Receipt)}
+    return {s: v for s, v in zip(taken, verdicts, strict=True) if isinstance(v, ShardInfo)}
 
 
 def _reproducible(
-    work: Work, store: Store, layouts: dict[str, Layout], done: dict[Shard, Receipt]
+    graph: BuildGraph, store: Store, layouts: dict[str, ShardLayout], done: dict[Shard, ShardInfo]
 ) -> bool:
     """Whether today's code gives one adopted shard of each computed variable again."""
-    sample = list({name: (name, number) for name, number in done if name in work.arrays}.values())
-    return work.write(store, layouts, sample) == [done[shard] for shard in sample]
+    sample = list({name: (name, number) for name, number in done if name in graph.arrays}.values())
+    return graph.write(store, layouts, sample) == [done[shard] for shard in sample]
 
 
-def _check_space(store: Store, work: Work, layouts: dict[str, Layout], todo: list[Shard]) -> None:
+def _check_space(
+    store: Store, graph: BuildGraph, layouts: dict[str, ShardLayout], todo: list[Shard]
+) -> None:
     free = store.free_bytes()
     sizes = dict.fromkeys(layouts, 0.0)
     for name, number in todo:
@@ -164,7 +167,7 @@ def _check_space(store: Store, work: Work, layouts: dict[str, Layout], todo: lis
         if layout.compression and layout.shards > 1 and not layout.is_text:
             last = layout.rows - layout.chunk_rows
             starts = np.linspace(0, last, 5).astype(np.int64)
-            sample = work.columns[name].runs(starts, np.full(5, layout.chunk_rows)).tobytes()
+            sample = graph.columns[name].runs(starts, np.full(5, layout.chunk_rows)).tobytes()
             sizes[name] *= len(numcodecs.Zstd().encode(sample)) / len(sample)
     if (needed := sum(sizes.values())) > free:
         raise CacheError(
@@ -174,12 +177,14 @@ def _check_space(store: Store, work: Work, layouts: dict[str, Layout], todo: lis
         )
 
 
-def _check_files(store: Store, layouts: dict[str, Layout], done: dict[Shard, Receipt]) -> None:
+def _check_files(
+    store: Store, layouts: dict[str, ShardLayout], done: dict[Shard, ShardInfo]
+) -> None:
     """Make sure that every shard is here, and clear away what killed workers left."""
     files = store.files()
-    for (name, number), receipt in done.items():
+    for (name, number), info in done.items():
         file = f"{name}/{layouts[name].file_name(number)}"
-        if file not in files or files.pop(file).size != receipt.size:
+        if file not in files or files.pop(file).size != info.size:
             raise CacheError(
                 f"The shard {store.location}/{file} was written, but is not there. Every dask "
                 "worker must see the same cache folder, and nothing may delete from it meanwhile."
@@ -190,7 +195,7 @@ def _check_files(store: Store, layouts: dict[str, Layout], done: dict[Shard, Rec
 
 @contextlib.contextmanager
 def _watching(
-    store: Store, layouts: dict[str, Layout], shards: list[Shard], description: str
+    store: Store, layouts: dict[str, ShardLayout], shards: list[Shard], description: str
 ) -> Iterator[None]:
     """Report progress by watching shards appear, which works under any scheduler."""
     sizes = {f"{n}/{layouts[n].file_name(s)}": layouts[n].raw_bytes(s) for n, s in shards}

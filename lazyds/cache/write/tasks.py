@@ -10,24 +10,24 @@ import numpy as np
 from dask.delayed import Delayed
 from dask.task_spec import List, Task, TaskRef
 
-from lazyds.cache.format.layout import Layout
-from lazyds.cache.format.shards import DamageError, Receipt, audit_shard, write_shard
-from lazyds.cache.read.ranges import Chunked
+from lazyds.cache.format.layout import ShardLayout
+from lazyds.cache.format.shards import DamageError, ShardInfo, audit_shard, write_shard
+from lazyds.cache.read.ranges import RangeReadColumn
 from lazyds.convert.blocks import computation_of
 from lazyds.convert.columns import conform
 from lazyds.convert.graphs import Graph, merged
 from lazyds.digests import digest_arrays
-from lazyds.model.arrays import Memory
+from lazyds.model.arrays import MemoryColumn
 from lazyds.model.column import Array, Column
 from lazyds.model.runs import cut_runs, offsets_of
-from lazyds.model.views import Joined
+from lazyds.model.views import JoinedView
 from lazyds.storage.store import Store
 
 
-class Work:
+class BuildGraph:
     """Tasks over some columns, run on whatever scheduler is active.
 
-    Tasks return only receipts and verdicts, so no sample data passes through a cluster's client.
+    Tasks return only digests and verdicts, so no sample data passes through a cluster's client.
     """
 
     def __init__(self, columns: Mapping[str, Column]) -> None:
@@ -36,8 +36,8 @@ class Work:
         self.graph, self.names = merged(self.arrays)
 
     def write(
-        self, store: Store, layouts: Mapping[str, Layout], wanted: Iterable[tuple[str, int]]
-    ) -> list[Receipt]:
+        self, store: Store, layouts: Mapping[str, ShardLayout], wanted: Iterable[tuple[str, int]]
+    ) -> list[ShardInfo]:
         """Write the shards named by variable and number."""
         return self._run("write-shard", (self._write(store, n, layouts[n], s) for n, s in wanted))
 
@@ -45,7 +45,7 @@ class Work:
         """Store each block of a variable whose length is unknown, and give the column they make."""
         folders = [store.child(str(n)) for n in range(self.arrays[name].numblocks[0])]
         tasks = ((_stage, folder, self._block(name, n)) for n, folder in enumerate(folders))
-        return Joined(self._run("stage-block", tasks))
+        return JoinedView(self._run("stage-block", tasks))
 
     def agrees(self, stored: Mapping[str, Column]) -> bool:
         """Whether a few blocks of each computed variable, computed again, equal the stored ones."""
@@ -57,7 +57,7 @@ class Work:
                 tasks.append((_agrees, stored[name], True, self._block(name, blocks - 1)))
         return all(self._run("check-block", tasks))
 
-    def _write(self, store: Store, name: str, layout: Layout, shard: int) -> tuple[Any, ...]:
+    def _write(self, store: Store, name: str, layout: ShardLayout, shard: int) -> tuple[Any, ...]:
         column, (start, stop) = self.columns[name], layout.span(shard)
         if name not in self.arrays:
             part = column.part(start, stop) if layout.shape else column
@@ -93,24 +93,24 @@ def run(label: str, calls: Iterable[tuple[Any, ...]], graph: Graph | None = None
     return list(Delayed(last.key, {**(graph or {}), **tasks, last.key: last}).compute())
 
 
-def audit(store: Store, layout: Layout, shard: int, receipt: Receipt | None) -> Receipt | str:
-    """A shard's receipt if it is sound, else what is wrong with it."""
+def audit(store: Store, layout: ShardLayout, shard: int, info: ShardInfo | None) -> ShardInfo | str:
+    """A shard's info if it is sound, else what is wrong with it."""
     try:
-        return audit_shard(store, layout, shard, receipt)
+        return audit_shard(store, layout, shard, info)
     except DamageError as error:
         return str(error)
 
 
-def _write(store: Store, layout: Layout, shard: int, part: Column) -> Receipt:
+def _write(store: Store, layout: ShardLayout, shard: int, part: Column) -> ShardInfo:
     return write_shard(store, layout, shard, part.for_storage())
 
 
 def _write_blocks(
-    store: Store, layout: Layout, shard: int, blocks: list[Array], skip: int
-) -> Receipt:
+    store: Store, layout: ShardLayout, shard: int, blocks: list[Array], skip: int
+) -> ShardInfo:
     start, stop = layout.span(shard)
-    columns = [Memory(block) for block in blocks]
-    rows = Joined(columns).part(skip, skip + stop - start) if layout.shape else columns[0]
+    columns = [MemoryColumn(block) for block in blocks]
+    rows = JoinedView(columns).part(skip, skip + stop - start) if layout.shape else columns[0]
     return write_shard(store, layout, shard, rows)
 
 
@@ -132,9 +132,11 @@ def _assemble(
 
 
 def _stage(store: Store, block: Array) -> Column:
-    layout = Layout.plan(block.shape, block.dtype, None, shard_bytes=1 << 60)
+    layout = ShardLayout.plan(block.shape, block.dtype, None, shard_bytes=1 << 60)
     shards = range(layout.shards)
-    return Chunked(store, layout, {s: write_shard(store, layout, s, Memory(block)) for s in shards})
+    return RangeReadColumn(
+        store, layout, {s: write_shard(store, layout, s, MemoryColumn(block)) for s in shards}
+    )
 
 
 def _agrees(stored: Column, at_end: bool, block: Array) -> bool:

@@ -28,7 +28,7 @@ TARGETS = {
 }
 
 
-class Scaled(ColumnView):
+class ScaledView(ColumnView):
     """A column times a factor. Floats keep their precision, and integers become float64."""
 
     def __init__(self, column: Column, factor: float) -> None:
@@ -45,7 +45,7 @@ class Scaled(ColumnView):
         return self.column.runs(starts, counts) * self.factor
 
     def part(self, start: int, stop: int) -> Column:
-        return Scaled(self.column.part(start, stop), self.factor)
+        return ScaledView(self.column.part(start, stop), self.factor)
 
     def apply(self, *arrays: Any) -> Any:
         return arrays[0] * self.factor
@@ -62,7 +62,7 @@ def converted(field: Field, label: str) -> Field:
         return field
     for target in targets:
         if (factor := _factor(units, target, label)) is not None:
-            column = field.column if factor == 1 else Scaled(field.column, factor)
+            column = field.column if factor == 1 else ScaledView(field.column, factor)
             return replace(field, column=column, attrs={**field.attrs, "units": target})
     if about is None:
         return field

@@ -3,18 +3,18 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from lazyds.digests import digest_json
 from lazyds.errors import SourceError
-from lazyds.fetch.locate import Checksums, File, Paths, natural_key
+from lazyds.fetch.locate import Checksums, File, Paths, natural_order
 from lazyds.fetch.patterns import Pattern
 from lazyds.fetch.workspace import FileDigest, Workspace
-from lazyds.sources.archives.listing import TAR_NAME, Listing, Wanted
+from lazyds.sources.archives.listing import TAR_NAME, Listing, MemberFilter
 from lazyds.sources.archives.members import open_loose
 from lazyds.sources.archives.report import Report, some
-from lazyds.sources.archives.tar import shown
+from lazyds.sources.archives.tar import member_text
 from lazyds.storage.local import LocalFile
 from lazyds.storage.urls import is_url, normalize
 from lazyds.threads import map_files
@@ -87,7 +87,7 @@ class Folder:
 
 
 def locate(
-    workspace: Workspace, path: Paths, checksums: tuple[Checksums, Checksums], wanted: Wanted
+    workspace: Workspace, path: Paths, checksums: tuple[Checksums, Checksums], wanted: MemberFilter
 ) -> Archives | Folder:
     """Look at what `path` names. A folder is listed, and an archive is not touched."""
     if isinstance(path, str) and (tars := _declared_tars(normalize(path), checksums)):
@@ -107,15 +107,17 @@ def locate(
     # Images in folders were most likely extracted from the tars that lie beside them.
     if listing.tars and not any(b"/" in name for name in listing.images()):
         for name in listing.images():
-            listing.report.leave_out("loose", shown(name))
-        return _several(workspace.find(_natural(listing.tars), *checksums), wanted, listing.report)
+            listing.report.leave_out("loose", member_text(name))
+        return _several(
+            workspace.find(natural_order(listing.tars), *checksums), wanted, listing.report
+        )
     if any(checksums):
         raise SourceError(
             f"{folder.label} holds loose images, and a checksum can be declared only for an "
             "archive. Leave it out: lazyds hashes the images once."
         )
     for each in listing.tars:
-        folder.report.leave_out("archive", shown(os.fsencode(os.path.basename(each))))
+        folder.report.leave_out("archive", member_text(os.fsencode(os.path.basename(each))))
     return folder
 
 
@@ -129,10 +131,10 @@ def _declared_tars(folder: str, checksums: tuple[Checksums, Checksums]) -> list[
         names.update(name for name in os.listdir(folder) if not name.startswith("."))
     elif _is_tar(File(folder).name) or File(folder).name in names:
         return []
-    return [f"{folder.rstrip('/')}/{name}" for name in _natural(filter(_is_tar, names))]
+    return [f"{folder.rstrip('/')}/{name}" for name in natural_order(filter(_is_tar, names))]
 
 
-def _list_folder(files: Sequence[File], loose: Sequence[File], wanted: Wanted) -> Folder:
+def _list_folder(files: Sequence[File], loose: Sequence[File], wanted: MemberFilter) -> Folder:
     """All of `files`, since a glob such as `train/*` also matches sidecars and notes."""
     packed = [file.label for file in files if _is_tar(file.name) and file not in loose]
     if packed:
@@ -163,18 +165,14 @@ def _folders_above(name: str) -> Iterator[str]:
         yield name
 
 
-def _several(files: Sequence[File], wanted: Wanted, report: Report) -> Archives:
+def _several(files: Sequence[File], wanted: MemberFilter, report: Report) -> Archives:
     root, names = _from_common_folder([file.label for file in files])
-    names = [shown(os.fsencode(name)) for name in names]
+    names = [member_text(os.fsencode(name)) for name in names]
     return Archives(os.path.basename(root), root, files, names, Listing(wanted), report)
 
 
 def _is_tar(name: str) -> bool:
     return TAR_NAME.search(os.fsencode(name)) is not None
-
-
-def _natural(names: Iterable[str]) -> list[str]:
-    return sorted(names, key=lambda name: (natural_key(name), name))
 
 
 def _from_common_folder(locations: Sequence[str]) -> tuple[str, list[str]]:

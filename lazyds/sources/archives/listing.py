@@ -14,7 +14,7 @@ from lazyds.errors import MissingFileError, SourceError
 from lazyds.progress import printable, progress
 from lazyds.sources.archives import tar
 from lazyds.sources.archives.report import Report
-from lazyds.sources.archives.tar import shown
+from lazyds.sources.archives.tar import member_text
 from lazyds.storage.local import LocalFile, Stamp
 
 SUFFIXES = (
@@ -32,7 +32,7 @@ _HIDDEN = re.compile(rb"/(?:\.(?!\./)|__MACOSX/)")
 _UNREAD_IMAGE = re.compile(rb"(?i)\.(hei[cf]|jp2|jxl|exr|svg|psd|tga|dcm|dng|cr[23]|nef|arw)$")
 
 
-class Wanted(NamedTuple):
+class MemberFilter(NamedTuple):
     """The endings of images, in lower case, and whether sidecars count."""
 
     suffixes: tuple[str, ...]
@@ -65,7 +65,7 @@ class Listing:
         others: How many files are neither images nor sidecars, and `examples` some of them.
     """
 
-    def __init__(self, wanted: Wanted) -> None:
+    def __init__(self, wanted: MemberFilter) -> None:
         self.wanted = wanted
         self._suffixes = tuple(suffix.encode() for suffix in wanted.suffixes)
         self._sidecar_kinds = _KINDS if wanted.sidecars else {}
@@ -131,11 +131,11 @@ class Listing:
             if kind is not None and offset != tar.NO_DATA:
                 self._add(kind, number, name, offset, size)
             elif kind is not None:
-                self.report.leave_out("link", scope.prefix + shown(name))
+                self.report.leave_out("link", scope.prefix + member_text(name))
             elif name[-4:].lower() == b".tar" and offset >= 0 and not _HIDDEN.search(b"/" + name):
-                stem = shown(name[:-4].rpartition(b"/")[2])
-                child = Scope(scope.file, f"{scope.prefix}{shown(name)}/", stem)
-                inside = f"{label}/{printable(shown(name))}"
+                stem = member_text(name[:-4].rpartition(b"/")[2])
+                child = Scope(scope.file, f"{scope.prefix}{member_text(name)}/", stem)
+                inside = f"{label}/{printable(member_text(name))}"
                 self._add_tar(reader, offset, offset + size, inside, child, depth + 1, int)
             else:
                 self._pass_over(scope.prefix, name)
@@ -177,14 +177,14 @@ class Listing:
                     f"{printable(path)} cannot be read: {error.strerror}. Make it readable, or "
                     "move it out of the folder."
                 ) from error
-            self.report.leave_out("link", shown(name))
+            self.report.leave_out("link", member_text(name))
             return
         if entries is not None:
             here = status.st_dev, status.st_ino
             if here in above and os.path.islink(path):
                 return
             if relative and "/" not in relative:
-                self.folders.append(shown(name))
+                self.folders.append(member_text(name))
             for entry in entries:
                 if not entry.startswith(".") and entry != "__MACOSX":
                     inner = f"{relative}/{entry}" if relative else entry
@@ -214,13 +214,13 @@ class Listing:
     def _pass_over(self, prefix: str, name: bytes) -> None:
         self.others += 1
         if len(self.examples) < 3:
-            self.examples.append(prefix + shown(name))
+            self.examples.append(prefix + member_text(name))
         if _HIDDEN.search(b"/" + name):
             return
         if TAR_NAME.search(name) or name[-4:].lower() == b".zip":
-            self.report.leave_out("archive", prefix + shown(name))
+            self.report.leave_out("archive", prefix + member_text(name))
         elif _UNREAD_IMAGE.search(name):
-            self.report.leave_out("format", prefix + shown(name))
+            self.report.leave_out("format", prefix + member_text(name))
 
 
 def fingerprint(stamp: Stamp) -> int:

@@ -12,13 +12,13 @@ from lazyds.model.column import Array
 from lazyds.model.runs import Rows, group_by, offsets_of
 from lazyds.progress import printable
 from lazyds.sources.archives.listing import fingerprint
-from lazyds.sources.archives.tar import shown
+from lazyds.sources.archives.tar import member_text
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.storage.local import LocalFile, Stamp
 from lazyds.storage.ranges import RangeReader, fill_ranges
 
 
-class Members(SavedIndex):
+class MemberIndex(SavedIndex):
     """The images and sidecars of an index, each known by its number. No handle outlives a read."""
 
     def inner_names(self, members: Rows) -> list[bytes]:
@@ -31,7 +31,7 @@ class Members(SavedIndex):
         """Each member's name, through the tars that hold it."""
         scopes = self.facts["scopes"]
         pairs = zip(self["scopes"][members].tolist(), self.inner_names(members), strict=True)
-        return [scopes[scope][1] + shown(name) for scope, name in pairs]
+        return [scopes[scope][1] + member_text(name) for scope, name in pairs]
 
     def described(self, members: Rows) -> list[str]:
         """Each member's name and whereabouts, for messages."""

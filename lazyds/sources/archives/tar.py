@@ -82,7 +82,7 @@ def _entries(
         except ValueError:
             raise _bad_header(header, at, label) from None
         if after > stop:
-            member = shown(extended.get(b"path", name))
+            member = member_text(extended.get(b"path", name))
             raise _damaged(label, f"it is cut short at byte {stop}, inside {printable(member)}")
         if kind not in _EXTENSIONS:
             name = _tidy(extended.get(b"path") or name)
@@ -96,7 +96,7 @@ def _entries(
         at = after
 
 
-def shown(name: bytes) -> str:
+def member_text(name: bytes) -> str:
     r"""A file's name as text, with `\xe4` for a byte that is no UTF-8."""
     return name.decode(errors="backslashreplace")
 
@@ -188,6 +188,6 @@ def _unsupported(label: str, at: int, name: bytes) -> SourceError:
             f"{MAX_NAME_BYTES}. Shorten it, and make the tar again."
         )
     return SourceError(
-        f"{label} stores {printable(shown(name))} (at byte {at}) in pieces, as a sparse or "
+        f"{label} stores {printable(member_text(name))} (at byte {at}) in pieces, as a sparse or "
         "multi-volume file. Extract the tar and name the folder, or make it again without --sparse."
     )

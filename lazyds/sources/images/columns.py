@@ -1,6 +1,7 @@
 """The variables of `Images`. Each pickles as the paths of two stages."""
 
 from io import FileIO
+from typing import Any
 
 import numpy as np
 
@@ -9,34 +10,36 @@ from lazyds.imaging.decode import CHANNELS, check_image, decode_image
 from lazyds.imaging.pictures import square
 from lazyds.model.column import SLAB_BYTES, TEXT, Array, Column, RunColumn
 from lazyds.model.runs import Rows, cut_runs, offsets_of
-from lazyds.sources.archives.members import Members
+from lazyds.sources.archives.members import MemberIndex
 from lazyds.sources.images.sidecars import texts_of
-from lazyds.sources.images.survey import SHRUNK_FILE, Decoding
+from lazyds.sources.images.survey import SHRUNK_FILE, DecodeOptions
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.storage.ranges import fill_ranges
 
 
-class _PerSample(Column):
-    def __init__(self, index: Members, samples: SavedIndex) -> None:
+class _SampleColumn(Column):
+    dtype: np.dtype[Any] = TEXT
+
+    def __init__(self, index: MemberIndex, samples: SavedIndex) -> None:
         self.index, self.samples = index, samples
-        self.shape, self.dtype = samples["members"].shape, TEXT
+        self.shape = samples["members"].shape
 
     def release(self) -> None:
         self.index.release()
         self.samples.release()
 
 
-class Names(_PerSample):
+class NameColumn(_SampleColumn):
     """Each image's name."""
 
     def take(self, rows: Rows) -> Array:
         return np.array(self.index.names(self.samples["members"][rows]), TEXT)
 
 
-class Sidecars(_PerSample):
+class SidecarColumn(_SampleColumn):
     """What each image's sidecar of one kind says."""
 
-    def __init__(self, index: Members, samples: SavedIndex, kind: str) -> None:
+    def __init__(self, index: MemberIndex, samples: SavedIndex, kind: str) -> None:
         super().__init__(index, samples)
         self.kind, self.block_rows = kind, 4096
 
@@ -45,12 +48,10 @@ class Sidecars(_PerSample):
         return np.array([text.strip() for text in texts] if self.kind == "cls" else texts, TEXT)
 
 
-class Sizes(_PerSample):
+class ByteCountColumn(_SampleColumn):
     """How many bytes each image has."""
 
-    def __init__(self, index: Members, samples: SavedIndex) -> None:
-        super().__init__(index, samples)
-        self.dtype = np.dtype(np.int64)
+    dtype = np.dtype(np.int64)
 
     def take(self, rows: Rows) -> Array:
         edges = self.samples["edges"]
@@ -58,13 +59,15 @@ class Sizes(_PerSample):
         return sizes
 
 
-class Pixels(_PerSample):
+class PixelColumn(_SampleColumn):
     """Each image's centre square, resized."""
 
     # A notebook that shows one image waits for a whole block.
     block_rows = 32
 
-    def __init__(self, index: Members, samples: SavedIndex, size: int, decoding: Decoding) -> None:
+    def __init__(
+        self, index: MemberIndex, samples: SavedIndex, size: int, decoding: DecodeOptions
+    ) -> None:
         super().__init__(index, samples)
         self.decoding = decoding
         self.shape = (len(self), CHANNELS[decoding.mode], size, size)
@@ -82,20 +85,27 @@ class Pixels(_PerSample):
         return out
 
 
-class Encoded(RunColumn):
+class ImageFileColumn(_SampleColumn, RunColumn):
     """The images' files, end to end."""
 
     block_rows = SLAB_BYTES
 
     def __init__(
-        self, index: Members, samples: SavedIndex, decoding: Decoding, *, checking: bool = False
+        self,
+        index: MemberIndex,
+        samples: SavedIndex,
+        decoding: DecodeOptions,
+        *,
+        checking: bool = False,
     ) -> None:
         self.index, self.samples, self.decoding, self.checking = index, samples, decoding, checking
         self.shape, self.dtype = (int(samples["edges"][-1]),), np.dtype(np.uint8)
 
     def for_storage(self) -> Column:
         """The same bytes, but an image that does not decode raises, and so is never cached."""
-        return Encoded(self.index, self.samples, self.decoding, checking=not self.decoding.surveyed)
+        return ImageFileColumn(
+            self.index, self.samples, self.decoding, checking=not self.decoding.surveyed
+        )
 
     def runs(self, starts: Rows, counts: Rows) -> Array:
         rows, within, lengths = cut_runs(self.samples["edges"], starts, counts)
@@ -130,7 +140,3 @@ class Encoded(RunColumn):
         spans = zip(at.tolist(), (at + lengths).tolist(), whole, strict=True)
         for name, (begin, end, is_whole) in zip(self.index.described(members), spans, strict=True):
             check_image(out.data[begin:end] if is_whole else next(rest), name=name)
-
-    def release(self) -> None:
-        self.index.release()
-        self.samples.release()

@@ -1,6 +1,6 @@
 """The saved index of a set of images: its members, and their order, classes and sidecars.
 
-Beside what `Members` reads, it has arrays in sample order: `order` (each image's member),
+Beside what `MemberIndex` reads, it has arrays in sample order: `order` (each image's member),
 `groups` (its place in `facts["classes"]`, or -1) and one for each kind of sidecar found.
 """
 
@@ -12,14 +12,14 @@ import numpy as np
 
 from lazyds.digests import digest_json
 from lazyds.errors import SourceError
-from lazyds.fetch.locate import natural_key
+from lazyds.fetch.locate import natural_order
 from lazyds.fetch.workspace import Workspace
 from lazyds.model.runs import Rows
 from lazyds.sources.archives.inputs import Archives, Folder
 from lazyds.sources.archives.listing import IMAGE, Listing
-from lazyds.sources.archives.members import Members
+from lazyds.sources.archives.members import MemberIndex
 from lazyds.sources.archives.report import counted, some
-from lazyds.sources.archives.tar import shown
+from lazyds.sources.archives.tar import member_text
 from lazyds.sources.images.sidecars import pair_sidecars
 from lazyds.storage.local import LocalFile
 
@@ -28,7 +28,9 @@ VERSION = 1
 _DIGITS = re.compile(r"\d+")
 
 
-def open_index(workspace: Workspace, inputs: Archives | Folder, labelling: str | None) -> Members:
+def open_index(
+    workspace: Workspace, inputs: Archives | Folder, labelling: str | None
+) -> MemberIndex:
     """The index of what `inputs` holds now."""
     listing = inputs.listing
     archives: list[tuple[LocalFile, str, str]] = []
@@ -45,17 +47,17 @@ def open_index(workspace: Workspace, inputs: Archives | Folder, labelling: str |
 
     key = digest_json([VERSION, state, listing.wanted, labelling])
 
-    def save(index: Members) -> None:
+    def save(index: MemberIndex) -> None:
         if archives:
             listing.add_archives(archives)
         files = [file for file, _, _ in archives]
         _save(index, key, listing, files, inputs.label, labelling)
 
-    return Members.made(workspace, "index", inputs.name, key, save)
+    return MemberIndex.made(workspace, "index", inputs.name, key, save)
 
 
 def _save(
-    index: Members,
+    index: MemberIndex,
     key: str,
     listing: Listing,
     files: list[LocalFile],
@@ -133,12 +135,12 @@ def _torchvision_order(listing: Listing, images: Rows) -> Rows:
         if folder:
             keys[member] = f"{folder.partition('/')[0]}\0{folder}\0{base}"
         else:
-            listing.report.leave_out("loose", shown(name))
+            listing.report.leave_out("loose", member_text(name))
     return np.array(sorted(keys, key=keys.__getitem__), np.int64)
 
 
 def _top_folders(listing: Listing, order: Rows) -> tuple[list[str], Rows]:
-    tops = [shown(listing.name(member).partition(b"/")[0]) for member in order.data]
+    tops = [member_text(listing.name(member).partition(b"/")[0]) for member in order.data]
     places = {name: place for place, name in enumerate(sorted({*listing.folders, *tops}))}
     return list(places), np.array([places[top] for top in tops], np.int64)
 
@@ -151,13 +153,13 @@ def _nearest_folders(listing: Listing, order: Rows, *, stems: bool) -> tuple[lis
     found: dict[str, int] = {}
     groups = np.empty(len(order), np.int64)
     for row, member in enumerate(order.data):
-        name = shown(listing.name(member).rpartition(b"/")[0].rpartition(b"/")[2])
+        name = member_text(listing.name(member).rpartition(b"/")[0].rpartition(b"/")[2])
         if not name and stems:
             name = listing.scopes[listing.scope_ids[member]].stem
         groups[row] = found.setdefault(name, len(found))
     if set(found) == {""}:
         return [], np.full(len(order), -1)
-    classes = sorted(found, key=lambda name: (natural_key(name), name))
+    classes = natural_order(found)
     return classes, np.argsort([found[name] for name in classes])[groups]
 
 
@@ -167,7 +169,7 @@ def _report_duplicates(listing: Listing, order: Rows) -> None:
     hashes ^= np.asarray(listing.scope_ids)[order]
     _, which, counts = np.unique(hashes, return_inverse=True, return_counts=True)
     suspects = Counter(
-        listing.scopes[listing.scope_ids[member]].prefix + shown(listing.name(member))
+        listing.scopes[listing.scope_ids[member]].prefix + member_text(listing.name(member))
         for member in order[counts[which] > 1].data
     )
     if twice := [name for name, count in suspects.items() if count > 1]:
@@ -180,7 +182,7 @@ def _report_duplicates(listing: Listing, order: Rows) -> None:
 
 def _no_images(listing: Listing, label: str) -> SourceError:
     count = listing.others + len(listing.kinds)
-    examples = listing.examples or [shown(listing.name(0)) for _ in listing.kinds[:1]]
+    examples = listing.examples or [member_text(listing.name(0)) for _ in listing.kinds[:1]]
     found = (
         f"only {counted(count, 'other file')}, such as {some(examples)}"
         if count

@@ -25,7 +25,7 @@ _AMBIGUOUS = -1
 _PROBED_LINES = 200
 
 
-class _Names:
+class _ImageFinder:
     """Finds an image by its name, or by the end of it, with or without the suffix."""
 
     def __init__(self, names: Sequence[str]) -> None:
@@ -67,7 +67,7 @@ def _ends(name: str) -> Iterator[str]:
 
 def classes_from(labels: Labels | LocalFile, names: Sequence[str], report: Report) -> list[str]:
     """The class of each named image. It is empty where `labels` gives none."""
-    finder = _Names(names)
+    finder = _ImageFinder(names)
     found: Any = labels
     label = "labels"
     if isinstance(labels, LocalFile):
@@ -105,7 +105,7 @@ def _class(value: object, label: str) -> str:
 
 
 def _by_name(
-    pairs: Sequence[tuple[str, str]], finder: _Names, label: str, report: Report
+    pairs: Sequence[tuple[str, str]], finder: _ImageFinder, label: str, report: Report
 ) -> list[str]:
     classes, unknown = [""] * len(finder.names), []
     for name, value in pairs:
@@ -134,7 +134,7 @@ def _by_name(
     return [classes[row] for row in finder.first_copies()]
 
 
-def _no_match(written: Sequence[str], finder: _Names, label: str) -> SourceError:
+def _no_match(written: Sequence[str], finder: _ImageFinder, label: str) -> SourceError:
     return SourceError(
         f"{label} names none of the images: it has {some(written) or 'nothing'}, and they are "
         f"{some(finder.names)}. Give each image's name and then its class."
@@ -154,7 +154,7 @@ def _split(lines: Sequence[str], separator: str) -> list[list[str]]:
     return [[cell.strip() for cell in row] for row in rows]
 
 
-def _layout(lines: Sequence[str], finder: _Names, label: str) -> tuple[str, int] | None:
+def _layout(lines: Sequence[str], finder: _ImageFinder, label: str) -> tuple[str, int] | None:
     """The separator that lays image names bare, and the column that holds them."""
     probed = [*lines[:10], *lines[10 :: 1 + len(lines) // _PROBED_LINES]]
     tables = {each: [row for row in _split(probed, each) if len(row) > 1] for each in "\t;,| "}
@@ -177,7 +177,7 @@ def _layout(lines: Sequence[str], finder: _Names, label: str) -> tuple[str, int]
     return (separator, named[0]) if named else None
 
 
-def _table(lines: Sequence[str], finder: _Names, label: str) -> list[tuple[str, str]]:
+def _table(lines: Sequence[str], finder: _ImageFinder, label: str) -> list[tuple[str, str]]:
     """The names and classes in a table, or nothing if it names no image."""
     try:
         if not (layout := _layout(lines, finder, label)):
@@ -209,7 +209,7 @@ def _class_column(rows: list[list[str]], named: int, headings: list[str], label:
     return choices.pop()
 
 
-def _column(lines: Sequence[str], finder: _Names, label: str) -> list[str]:
+def _column(lines: Sequence[str], finder: _ImageFinder, label: str) -> list[str]:
     """One class to a line. A table whose names fit no image must not pass for that."""
     words = [line.strip() for line in lines]
     if any(re.search(r"[\s;,|]", word) or word.lower().endswith(SUFFIXES) for word in words):

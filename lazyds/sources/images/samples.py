@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from lazyds.errors import SourceError
-from lazyds.fetch.locate import natural_key
+from lazyds.fetch.locate import natural_order
 from lazyds.model.runs import Rows, offsets_of
-from lazyds.sources.archives.members import Members
+from lazyds.sources.archives.members import MemberIndex
 from lazyds.sources.archives.report import Report, counted, some
 from lazyds.sources.images.classes import NUMBER, comparable, whole_number
 from lazyds.sources.images.labels import Labels, classes_from
 from lazyds.sources.images.sidecars import texts_of
-from lazyds.sources.images.survey import Decoding, survey
+from lazyds.sources.images.survey import DecodeOptions, survey
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.storage.local import LocalFile
 
@@ -43,10 +43,10 @@ class _Classes:
 
 
 def save_samples(
-    index: Members,
+    index: MemberIndex,
     labels: Labels | LocalFile | None,
     class_map: dict[str, int] | None,
-    decoding: Decoding,
+    decoding: DecodeOptions,
     stage: SavedIndex,
 ) -> None:
     """Label the images of `index`, drop those that must go, and record the rest in `stage`."""
@@ -137,7 +137,7 @@ def _number(
                 f"The classes that {label} gets from {classes.origin} are mostly numbers, but not "
                 f"all are whole ones: {some(odd)}. Mend those, or number them all with class_map=."
             )
-        ordered = sorted(names, key=lambda n: (natural_key(n), n)) if classes.origin else names
+        ordered = natural_order(names) if classes.origin else names
         own = {name: number for number, name in enumerate(ordered)}
         return own, [own[name] for name in names]
     known = {comparable(name): number for name, number in class_map.items()}
@@ -168,7 +168,7 @@ def _number(
     return class_map, numbers
 
 
-def _report_doubtful(names: list[str], index: Members, report: Report) -> None:
+def _report_doubtful(names: list[str], index: MemberIndex, report: Report) -> None:
     tars = (prefix.rstrip("/").rpartition("/")[2] for _, prefix in index.facts["scopes"])
     if "" in names:
         report.note(
@@ -183,7 +183,7 @@ def _report_doubtful(names: list[str], index: Members, report: Report) -> None:
 
 
 def _report_skipped(
-    index: Members, reasons: dict[int, str], report: Report, *, none_left: bool
+    index: MemberIndex, reasons: dict[int, str], report: Report, *, none_left: bool
 ) -> None:
     if not reasons:
         return

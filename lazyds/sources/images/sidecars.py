@@ -8,9 +8,9 @@ from lazyds.errors import SourceError
 from lazyds.model.runs import Rows, group_by
 from lazyds.progress import printable
 from lazyds.sources.archives.listing import SIDECARS, Listing
-from lazyds.sources.archives.members import Members
+from lazyds.sources.archives.members import MemberIndex
 from lazyds.sources.archives.report import some
-from lazyds.sources.archives.tar import shown
+from lazyds.sources.archives.tar import member_text
 
 
 def pair_sidecars(listing: Listing, images: Rows) -> dict[str, Rows]:
@@ -59,14 +59,14 @@ def _pair(listing: Listing, images: Rows, candidates: Rows) -> Iterator[int]:
 
 def _report_shared(listing: Listing, found: Rows) -> None:
     members, counts = np.unique(found[found >= 0], return_counts=True)
-    if shared := [shown(listing.name(member)) for member in members[counts > 1].tolist()]:
+    if shared := [member_text(listing.name(member)) for member in members[counts > 1].tolist()]:
         listing.report.note(
             f"Several images share one sidecar ({some(shared)}), and each is a sample. If some are "
             'masks or other views, choose one kind with suffixes=, such as suffixes=[".jpg"].'
         )
 
 
-def texts_of(index: Members, members: Rows) -> list[str]:
+def texts_of(index: MemberIndex, members: Rows) -> list[str]:
     """What some sidecars say. A member of -1 says nothing."""
     texts = [""] * len(members)
     present = np.flatnonzero(members >= 0)

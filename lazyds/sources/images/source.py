@@ -1,8 +1,7 @@
 """`Images`, the source."""
 
-import os
-from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, asdict, dataclass, fields
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, asdict
 from functools import partial
 from typing import Any, Literal
 
@@ -12,20 +11,32 @@ from lazyds.fetch.locate import Checksums, Paths, freeze_paths
 from lazyds.fetch.workspace import Workspace
 from lazyds.fingerprint.released_names import released_fields
 from lazyds.imaging.decode import CHANNELS, MAX_PIXELS, ImageDecoder
-from lazyds.model.column import Stretch
+from lazyds.model.column import SliceView
 from lazyds.model.table import SAMPLE, Field, Ragged, Table
 from lazyds.source_protocol import Identity
 from lazyds.sources.archives.inputs import Archives, Folder, locate
-from lazyds.sources.archives.listing import SUFFIXES, Wanted
-from lazyds.sources.archives.members import Members
+from lazyds.sources.archives.listing import SUFFIXES, MemberFilter
+from lazyds.sources.archives.members import MemberIndex
 from lazyds.sources.archives.report import Report
 from lazyds.sources.images.classes import ClassMap, fetch_beside, load_class_map
-from lazyds.sources.images.columns import Encoded, Names, Pixels, Sidecars, Sizes
+from lazyds.sources.images.columns import (
+    ByteCountColumn,
+    ImageFileColumn,
+    NameColumn,
+    PixelColumn,
+    SidecarColumn,
+)
 from lazyds.sources.images.index import open_index
 from lazyds.sources.images.labels import Labels
 from lazyds.sources.images.samples import save_samples
-from lazyds.sources.images.survey import Decoding
-from lazyds.sources.options import check_choice, check_whole, describe, frozen_names
+from lazyds.sources.images.survey import DecodeOptions
+from lazyds.sources.options import (
+    check_choice,
+    check_whole,
+    freeze_options,
+    frozen_names,
+    source_class,
+)
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.storage.checksums import SHA256, hash_file
 from lazyds.storage.local import LocalFile
@@ -42,7 +53,7 @@ _CHOICES = {
 _MOST = {"size": int(MAX_PIXELS**0.5), "max_side": 65_500, "quality": 100}
 
 
-@dataclass(frozen=True, repr=False)
+@source_class
 class Images:
     """Images in a tar, a folder of tars, a tar of tars, WebDataset shards or a folder.
 
@@ -97,15 +108,7 @@ class Images:
         if given := frozen_names("suffixes", self.suffixes):
             endings = {each.lower() if "." in each else f".{each.lower()}" for each in given}
             object.__setattr__(self, "suffixes", tuple(sorted(endings)))
-        object.__setattr__(self, "path", freeze_paths(self.path))
-        for each in fields(self):
-            object.__setattr__(self, each.name, _plain(getattr(self, each.name)))
-
-    def __repr__(self) -> str:
-        return describe(self)
-
-    def __hash__(self) -> int:
-        return hash(self.path)
+        freeze_options(self, path=freeze_paths(self.path))
 
     def identify(self, workspace: Workspace) -> Identity:
         inputs = self._locate(workspace)
@@ -152,34 +155,34 @@ class Images:
             attrs["class_to_index"] = dict(samples.facts["class_to_index"])
         return self._table(index, samples, attrs)
 
-    def _table(self, index: Members, samples: SavedIndex, attrs: dict[str, Any]) -> Table:
+    def _table(self, index: MemberIndex, samples: SavedIndex, attrs: dict[str, Any]) -> Table:
         ragged = {}
         if self.size is None:
             marks = ImageDecoder(self.mode, self.exif_orientation).attrs()
-            image = Field((_BYTES,), Encoded(index, samples, self._decoding), marks)
-            sizes = Sizes(index, samples)
-            ragged[_BYTES] = Ragged(Stretch(samples.column("edges"), 0, len(sizes)), sizes)
+            image = Field((_BYTES,), ImageFileColumn(index, samples, self._decoding), marks)
+            sizes = ByteCountColumn(index, samples)
+            ragged[_BYTES] = Ragged(SliceView(samples.column("edges"), 0, len(sizes)), sizes)
         else:
-            pixels = Pixels(index, samples, self.size, self._decoding)
+            pixels = PixelColumn(index, samples, self.size, self._decoding)
             image = Field((SAMPLE, "channel", "y", "x"), pixels)
         found = {"image": image}
         if "label" in samples.facts["arrays"]:
             found["label"] = Field((SAMPLE,), samples.column("label"))
-        found["name"] = Field((SAMPLE,), Names(index, samples))
+        found["name"] = Field((SAMPLE,), NameColumn(index, samples))
         for kind in index.facts["sidecars"]:
             numbered = kind == "cls" and samples.facts["numbered_cls"]
-            column = samples.column(kind) if numbered else Sidecars(index, samples, kind)
+            column = samples.column(kind) if numbered else SidecarColumn(index, samples, kind)
             found[kind] = Field((SAMPLE,), column)
         return Table(found, ragged, attrs)
 
     @property
-    def _decoding(self) -> Decoding:
+    def _decoding(self) -> DecodeOptions:
         skip = self.on_error == "skip"
         quality = self.quality if self.max_side else 0
-        return Decoding(self.mode, bool(self.exif_orientation), skip, self.max_side, quality)
+        return DecodeOptions(self.mode, bool(self.exif_orientation), skip, self.max_side, quality)
 
     def _locate(self, workspace: Workspace) -> Archives | Folder:
-        wanted = Wanted(tuple(self.suffixes or SUFFIXES), bool(self.sidecars))
+        wanted = MemberFilter(tuple(self.suffixes or SUFFIXES), bool(self.sidecars))
         checksums = self.checksum, self.unpacked_checksum
         inputs = locate(workspace, self.path, checksums, wanted)
         workspace.witness(inputs.state())
@@ -196,20 +199,3 @@ class Images:
         if isinstance(self.labels, str):
             return fetch_beside(workspace, self.labels, inputs.label)
         return self.labels
-
-
-def _plain(value: Any) -> Any:
-    """A copy in built-in types, so that the caller's later edits cannot change the source."""
-    if value is None or type(value) in (str, int, bool):
-        return value
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if hasattr(value, "items"):
-        return {str(_plain(key)): _plain(each) for key, each in value.items()}
-    if hasattr(value, "tolist"):
-        return _plain(value.tolist())
-    if isinstance(value, set | frozenset | bytes):
-        raise TypeError(f"Expected a list, whose order counts, but got a {type(value).__name__}.")
-    if isinstance(value, Iterable) and not isinstance(value, str):
-        return tuple(map(_plain, value))
-    return value

@@ -10,7 +10,7 @@ from PIL import Image
 
 from lazyds.imaging.decode import BadImageError, check_image, decode_image, image_size
 from lazyds.model.runs import Rows
-from lazyds.sources.archives.members import Members
+from lazyds.sources.archives.members import MemberIndex
 from lazyds.sources.images.sidecars import BadSidecarError, texts_of
 from lazyds.threads import map_files
 
@@ -18,7 +18,7 @@ SHRUNK_FILE = "shrunk.bin"
 
 
 @dataclass(frozen=True)
-class Decoding:
+class DecodeOptions:
     """The options that say what becomes of each image file."""
 
     mode: str
@@ -34,7 +34,7 @@ class Decoding:
 
 
 def survey(
-    index: Members, rows: Rows, captions: Sequence[Rows], decoding: Decoding, folder: Path
+    index: MemberIndex, rows: Rows, captions: Sequence[Rows], decoding: DecodeOptions, folder: Path
 ) -> tuple[Rows, Rows | None, dict[int, str]]:
     """Look at some of the index's images, given by their places in its order.
 
@@ -74,7 +74,7 @@ def survey(
     return sizes, None if decoding.max_side is None else shrunk, bad
 
 
-def _shrink(data: memoryview, name: str, decoding: Decoding) -> bytes | None:
+def _shrink(data: memoryview, name: str, decoding: DecodeOptions) -> bytes | None:
     """A smaller file for an image that is too large. Any other is only checked."""
     side = decoding.max_side
     if side is None or max(image_size(data, name=name)) <= side:

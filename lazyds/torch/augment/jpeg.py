@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lazyds.imaging.decode import MAX_PIXELS, Encoded
+from lazyds.imaging.decode import MAX_PIXELS, ImageBytes
 
 try:
     import simplejpeg
@@ -75,7 +75,7 @@ def decode_rows(
         return None
     # Colour is interpolated between rows, so the last one wanted must not be the last one decoded.
     height = min(rows + 2 * shrink, header.height) if header.height_at else header.height
-    data: Encoded = file
+    data: ImageBytes = file
     if height < header.height:
         # Most of the time goes on entropy decoding, which can stop anywhere but cannot skip.
         # libjpeg stops when it has as many rows as the header names.

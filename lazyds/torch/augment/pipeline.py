@@ -29,7 +29,7 @@ from lazyds.torch.augment.steps import (
 Describe: TypeAlias = Callable[[int], str]
 
 
-class Pixels:
+class ImagePipeline:
     """Decodes and augments the images of one variable. It never changes, so threads can share it.
 
     Args:

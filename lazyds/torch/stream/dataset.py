@@ -23,12 +23,12 @@ from lazyds.model.runs import Rows
 from lazyds.model.table import Table
 from lazyds.threads import usable_cores
 from lazyds.torch.collation import collate
-from lazyds.torch.items import Augment, ByValue, Decode, Presenter, Transform, adapted_table
+from lazyds.torch.items import Augment, ByValue, Decode, ItemBuilder, Transform, adapted_table
 from lazyds.torch.memory import held_in_memory, recycle_batches
-from lazyds.torch.stream.devices import Mover
-from lazyds.torch.stream.order import Epoch, plan_sampling
-from lazyds.torch.stream.position import Cursor, Remainder, Share
-from lazyds.torch.stream.reader import Pass
+from lazyds.torch.stream.devices import DeviceTransfer
+from lazyds.torch.stream.order import EpochOrder, plan_sampling
+from lazyds.torch.stream.position import Cursor, RankShard, Remainder
+from lazyds.torch.stream.reader import EpochReader
 
 PADDED = "padded"
 # Past this, threads mostly wait for the GIL.
@@ -94,7 +94,9 @@ class StreamDataset(IterableDataset[Any]):
         budget = parse_bytes(memory_budget)
         self._sampling = plan_sampling(table, shuffle, operator.index(seed), budget, weights)
         self._alone = rank is None and not _in_group()
-        self._share = Share(len(table), 0, int(batch_size), *_place(rank, world_size), remainder)
+        self._share = RankShard(
+            len(table), 0, int(batch_size), *_place(rank, world_size), remainder
+        )
         if len(table) and not self._share.steps and remainder == "drop":
             warn(f"remainder='drop' leaves no full batch of {len(table)} samples. Use 'pad'.")
         self._mark_dicts = self._mark_all = bool(mark_padded)
@@ -102,7 +104,7 @@ class StreamDataset(IterableDataset[Any]):
             self._mark_dicts = remainder == "pad" and self._share.world_size > 1 and not as_tuple
         if self._mark_dicts and PADDED in table.fields:
             raise DatasetError(f"Batches need the name {PADDED!r}. Rename that variable.")
-        self._presenter = Presenter(ds, table, decode, augment, transform, as_tuple)
+        self._items = ItemBuilder(ds, table, decode, augment, transform, as_tuple)
         self._batch_transform = None if batch_transform is None else ByValue(batch_transform)
         self._threads, self._in_memory = threads, in_memory
         self._device = None if device is None else torch.device(device)
@@ -226,41 +228,41 @@ class StreamDataset(IterableDataset[Any]):
     def _run(
         self,
         epoch: int,
-        share: Share,
+        share: RankShard,
         steps: range,
         given: int,
         threads: int,
         ended: Callable[[], None],
     ) -> Iterator[Any]:
-        mover = Mover(self._device) if self._device else None
+        transfer = DeviceTransfer(self._device) if self._device else None
         slow_reads = any(column.block_rows for _, column in self._table.columns())
-        work = Pass(
+        work = EpochReader(
             self._table,
-            Epoch(self._sampling, epoch),
+            EpochOrder(self._sampling, epoch),
             share,
             steps,
-            functools.partial(self._finish, mover),
-            costly=slow_reads or self._presenter.works_per_sample or bool(self._batch_transform),
+            functools.partial(self._finish, transfer),
+            costly=slow_reads or self._items.works_per_sample or bool(self._batch_transform),
             windowed=self._sampling.blocks is not None and not self._in_memory,
         )
         with contextlib.closing(work.batches(threads)) as batches:
             # Each pass counts for itself, since a loop may take a look at another in its midst.
             for count, batch in enumerate(batches, given + 1):
                 self._taken = epoch, share.start, count
-                yield mover.receive(batch) if mover else batch
+                yield transfer.receive(batch) if transfer else batch
         ended()
 
     def _finish(
-        self, mover: Mover | None, raw: Batch, rows: Rows, seeds: Seeds, positions: Rows
+        self, transfer: DeviceTransfer | None, raw: Batch, rows: Rows, seeds: Seeds, positions: Rows
     ) -> Any:
-        batch = collate(self._presenter.items(raw, rows, seeds))
+        batch = collate(self._items.items(raw, rows, seeds))
         if self._mark_dicts if isinstance(batch, dict) else self._mark_all:
             batch = _marked(batch, torch.from_numpy(positions >= self._sampling.size))
-        if self._presenter.as_tuple and isinstance(batch, list):
+        if self._items.as_tuple and isinstance(batch, list):
             batch = tuple(batch)
         if self._batch_transform:
             batch = self._batch_transform(batch)
-        return mover.send(batch) if mover else batch
+        return transfer.send(batch) if transfer else batch
 
     def _move(self, epoch: int, position: int) -> None:
         self._cursor.move(epoch, position)
@@ -285,7 +287,7 @@ class StreamDataset(IterableDataset[Any]):
         }
 
     def __repr__(self) -> str:
-        return f"StreamDataset({len(self)} batches of {self._presenter.keys}, epoch {self.epoch})"
+        return f"StreamDataset({len(self)} batches of {self._items.keys}, epoch {self.epoch})"
 
 
 def _marked(batch: Any, padded: torch.Tensor) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 
-class Mover:
+class DeviceTransfer:
     """`send` runs on a prefetch thread, and `receive` on the thread that uses the batch.
 
     To a CUDA device, the copy goes through pinned memory on a side stream, so that it overlaps the

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from lazyds.convert.dataset import from_dataset
 from lazyds.errors import DatasetError, warn
-from lazyds.model.column import Selected
+from lazyds.model.column import RowsView
 from lazyds.model.draws import Seeds, draw, seed_of, uniform
 from lazyds.model.runs import Rows
 from lazyds.model.table import SAMPLE, Table
@@ -57,7 +57,7 @@ class Permutation:
 
 
 @dataclass(frozen=True)
-class Blocks:
+class BlockShape:
     """The shape of a block shuffle: `per_window` blocks of `rows` are mixed at a time."""
 
     rows: int
@@ -75,7 +75,7 @@ class BlockShuffle:
     each block goes to one rank whenever their number divides the blocks of a window.
     """
 
-    def __init__(self, size: int, blocks: Blocks, seed: int, epoch: int) -> None:
+    def __init__(self, size: int, blocks: BlockShape, seed: int, epoch: int) -> None:
         self.size, self.blocks = size, blocks
         self._whole, self._tail = divmod(size, blocks.rows)
         self._block_order = Permutation(self._whole, seed_of("blocks", seed, epoch))
@@ -115,12 +115,12 @@ class Sampling:
     size: int
     seed: int
     shuffle: bool
-    blocks: Blocks | None = None
+    blocks: BlockShape | None = None
     stored_order: Rows | None = None
     cumulative: NDArray[np.float64] | None = None
 
 
-class Epoch:
+class EpochOrder:
     """One epoch's order. A position gives a draw, and a draw gives a row.
 
     Without weights the draw is the row. With them, draw `v` of `n` falls at random in the `v`-th
@@ -194,7 +194,7 @@ def sample_bytes(table: Table) -> int:
     return math.ceil(sum(column.nbytes for _, column in table.columns()) / max(1, len(table)))
 
 
-def _plan_blocks(table: Table, budget: int) -> tuple[Blocks, Any]:
+def _plan_blocks(table: Table, budget: int) -> tuple[BlockShape, Any]:
     size, each = len(table), sample_bytes(table) + _INDEX_BYTES
     heaviest = max(table.fields.values(), key=lambda field: field.column.nbytes)
     column = heaviest.column
@@ -217,7 +217,7 @@ def _plan_blocks(table: Table, budget: int) -> tuple[Blocks, Any]:
     if heaviest.dims[0] != SAMPLE:
         column = table.ragged[heaviest.dims[0]].count
     # Only the outermost selection is undone. To look deeper would change released orders.
-    stored = column.rows if isinstance(column, Selected) else None
+    stored = column.rows if isinstance(column, RowsView) else None
     in_order = stored is None or (np.diff(stored) >= 0).all()
     order = None if stored is None or in_order else np.argsort(stored, kind="stable")
-    return Blocks(rows, count // multiple * multiple), order
+    return BlockShape(rows, count // multiple * multiple), order

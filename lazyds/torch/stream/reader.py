@@ -15,8 +15,8 @@ from lazyds.model.draws import Seeds
 from lazyds.model.runs import Rows
 from lazyds.model.table import Table
 from lazyds.threads import read_ahead
-from lazyds.torch.stream.order import Epoch, sample_bytes
-from lazyds.torch.stream.position import Share
+from lazyds.torch.stream.order import EpochOrder, sample_bytes
+from lazyds.torch.stream.position import RankShard
 from lazyds.views.selection import select_rows
 
 # Small batches are read several at a time: a hand-over between threads costs as much as one read.
@@ -40,7 +40,7 @@ class _Window:
 
 
 @dataclass(frozen=True)
-class Pass:
+class EpochReader:
     """The batches for some steps.
 
     Attributes:
@@ -50,8 +50,8 @@ class Pass:
     """
 
     table: Table
-    epoch: Epoch
-    share: Share
+    epoch: EpochOrder
+    share: RankShard
     steps: range
     finish: Callable[[Batch, Rows, Seeds, Rows], Any]
     costly: bool

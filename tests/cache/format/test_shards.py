@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import lazyds
-from lazyds.cache.format.layout import Layout
-from lazyds.cache.read.ranges import Chunked
+from lazyds.cache.format.layout import ShardLayout
+from lazyds.cache.read.ranges import RangeReadColumn
 from lazyds.convert.dataset import from_dataset
 from tests.making import shard_files, where
 
@@ -32,6 +32,7 @@ def arrays(draw):
 
 @settings(max_examples=80)
 @given(arrays(), st.sampled_from([None, "zstd"]), st.sampled_from([None, 200, 1500]), st.data())
+@pytest.mark.slow
 def test_zarr_and_both_readers_agree_with_numpy(values, compression, shard_bytes, data):
     dims = ("sample", *"abcd")[: values.ndim]
     with tempfile.TemporaryDirectory() as folder:
@@ -50,7 +51,7 @@ def test_zarr_and_both_readers_agree_with_numpy(values, compression, shard_bytes
         )
         rows = spans.ravel()[spans.ravel() < len(values)]
         runs = np.concatenate([oracle[:0], *(oracle[a:b] for a, b in spans)])
-        for reader in (column, Chunked(column.store, column.layout, column.receipts)):
+        for reader in (column, RangeReadColumn(column.store, column.layout, column.shard_infos)):
             np.testing.assert_array_equal(reader.take(rows), oracle[rows], strict=True)
             for method in (reader.runs, reader.long_runs):
                 found = method(spans[:, 0], spans[:, 1] - spans[:, 0])
@@ -62,6 +63,7 @@ def test_zarr_and_both_readers_agree_with_numpy(values, compression, shard_bytes
 
 @pytest.mark.parametrize("row_bytes", [3, 1000, 3072, 49152, 300_000])
 @pytest.mark.parametrize("compression", [None, "zstd"])
+@pytest.mark.slow
 def test_many_chunks_in_many_shards(row_bytes, compression):
     rng = np.random.default_rng(0)
     values = rng.integers(0, 256, (2_000_000 // row_bytes + 1, row_bytes), "u1")
@@ -94,7 +96,7 @@ def test_scalars_and_text_beyond_one_chunk():
 
 
 def test_large_variables_get_chunks_near_64_kib_and_shards_near_128_mib():
-    layout = Layout.plan((1_300_000, 3, 32, 32), np.dtype("u1"), None)
+    layout = ShardLayout.plan((1_300_000, 3, 32, 32), np.dtype("u1"), None)
     assert layout.chunk_rows == 21
     assert 120 << 20 < layout.shard_rows * 3072 < 129 << 20
 

@@ -30,6 +30,7 @@ def read_by(route, ds):
 @pytest.mark.parametrize("route", ["xarray", "select", "items", "memory", "stream"])
 @pytest.mark.parametrize("compression", [None, "zstd"])
 @pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.slow
 def test_a_bad_shard_raises_and_is_named(tmp_path, damage, compression, route):
     source = numbered(tmp_path / "a.h5")
     cached = lazyds.materialize(source, shard_bytes=400, compression=compression)

@@ -49,6 +49,7 @@ def s3(endpoint):
     return fs, {"cache_dir": f"s3://{bucket}/caches", "storage_options": options}
 
 
+@pytest.mark.slow
 def test_building_finding_and_pruning_on_s3(s3, tmp_path, cache_dir, caplog, capsys):
     fs, remote = s3
     caplog.set_level(logging.DEBUG, "lazyds")
@@ -75,6 +76,7 @@ def test_building_finding_and_pruning_on_s3(s3, tmp_path, cache_dir, caplog, cap
         newer.points.load()
 
 
+@pytest.mark.slow
 def test_a_stopped_build_on_s3_resumes(s3, tmp_path, monkeypatch, caplog):
     from lazyds.cache.write import build
 
@@ -87,6 +89,7 @@ def test_a_stopped_build_on_s3_resumes(s3, tmp_path, monkeypatch, caplog):
     assert "Resuming with 3 of 3 shards finished" in caplog.messages
 
 
+@pytest.mark.slow
 def test_both_adapters_read_s3_in_forked_workers(s3, tmp_path):
     torch, adapters = pytest.importorskip("torch"), pytest.importorskip("lazyds.torch")
     cached = lazyds.materialize(numbered(tmp_path / "a.h5", 40), **s3[1])
@@ -136,6 +139,7 @@ def test_a_signed_url_reaches_the_server_and_no_message(served):
 
 
 @pytest.mark.parametrize(("world_size", "reorder"), [(1, False), (4, False), (1, True)])
+@pytest.mark.slow
 def test_the_block_shuffle_fetches_each_chunk_about_once(served, world_size, reorder):
     adapters = pytest.importorskip("lazyds.torch")
     server, url, _ = served
@@ -150,6 +154,7 @@ def test_the_block_shuffle_fetches_each_chunk_about_once(served, world_size, reo
     assert sum(request.length for request in shard_requests(server)) < 1.1 * 4000 * 4096
 
 
+@pytest.mark.slow
 def test_the_shard_cache_keeps_to_its_limit_and_mends_itself(served, tmp_path):
     server, url, cached = served
 

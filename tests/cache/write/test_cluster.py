@@ -15,6 +15,8 @@ from tests.making import assert_ragged, numbered, ragged, where
 
 distributed = pytest.importorskip("distributed")
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cluster():

@@ -42,6 +42,7 @@ def count_writes(monkeypatch):
     return lambda: [name for name in written if name.startswith("c.")]
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_point_leaves_nothing_wrong_and_the_next_run_resumes(tmp_path, monkeypatch):
     source = numbered(tmp_path / "a.h5")
     clean = lazyds.materialize(source, shard_bytes=800)
@@ -70,6 +71,7 @@ def test_a_kill_at_any_point_leaves_nothing_wrong_and_the_next_run_resumes(tmp_p
     assert finished_counts == set(range(total + 1))
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_explained_and_sound_shards_are_kept(tmp_path, cache_dir, monkeypatch):
     source = lazyds.HDF5(numbered(tmp_path / "a.h5").path, keys=["x"])
     code = """
@@ -123,6 +125,7 @@ RACERS = """
 
 
 @pytest.mark.parametrize("leases", ["leases", "no leases"])
+@pytest.mark.slow
 def test_racing_builders_get_one_cache(tmp_path, cache_dir, leases):
     source = numbered(tmp_path / "a.h5", 1000)
     lines = run_python(RACERS, source.path, leases).splitlines()
@@ -147,6 +150,7 @@ STALLED = """
 """
 
 
+@pytest.mark.slow
 def test_prune_takes_only_what_is_ours_and_not_live(tmp_path, cache_dir, capsys):
     def run(*args):
         assert main([*args, "--json"]) == 0

@@ -51,6 +51,7 @@ def written(folder, name, content):
     ],
     ids=lambda value: value if str(value).startswith("map") else "",
 )
+@pytest.mark.slow
 def test_class_map_files(tmp_path, folders, name, content):
     source = lazyds.Images(folders, class_map=written(tmp_path, name, content))
     ds = lazyds.open(source)

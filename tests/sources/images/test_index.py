@@ -217,6 +217,7 @@ def test_bad_options(options):
         lazyds.Images("t.tar", **options)
 
 
+@pytest.mark.slow
 def test_a_cache_of_files_is_exact_and_hardly_larger(shared_data, cache_dir):
     cached = lazyds.materialize(lazyds.Images(shared_data / "photos"))
     originals = {path.name: path.read_bytes() for path in (shared_data / "photos").iterdir()}

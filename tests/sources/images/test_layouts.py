@@ -50,6 +50,7 @@ def in_tar():
     return pytest.importorskip("timm.data.readers.reader_image_in_tar").ReaderImageInTar
 
 
+@pytest.mark.slow
 def test_a_single_tar_as_in_timm(tmp_path, tree, in_tar):
     path = write_tar(tmp_path / "t.tar", {**tree, "ant/01.png": picture(99)})
     assert_as_in_timm(path, in_tar(str(path)))

@@ -180,6 +180,7 @@ def test_a_selection_is_checked_as_far_as_it_goes(tmp_path):
 
 @pytest.mark.parametrize("write", [write_tar, write_folder])
 @pytest.mark.parametrize("options", [{}, {"size": 8}, {"max_side": 32}], ids=str)
+@pytest.mark.slow
 def test_skipping_keeps_labels_aligned(tmp_path, write, options):
     source = lazyds.Images(write(tmp_path / "bad", ten()), on_error="skip", **options)
     with pytest.warns(lazyds.LazydsWarning, match=r"Skipped 2 .*'c0/3.jpg', 'c2/8.jpg'"):

@@ -1,4 +1,4 @@
-"""Images to test with, and a short way to run them through `Pixels`."""
+"""Images to test with, and a short way to run them through `ImagePipeline`."""
 
 import io
 
@@ -8,7 +8,7 @@ from PIL import Image
 from lazyds.imaging.decode import ImageDecoder
 from lazyds.model.draws import draw, seed_of, uniform
 from lazyds.model.table import Field
-from lazyds.torch.augment.pipeline import Pixels
+from lazyds.torch.augment.pipeline import ImagePipeline
 
 DIMS = {
     "chw": ("sample", "channel", "y", "x"),
@@ -29,7 +29,7 @@ def boxes(crop, sizes, seed=0):
 
 def for_files(*augment, decode="tensor", mode="RGB", exif_orientation=False):
     field = Field(("byte",), np.zeros(1, np.uint8), ImageDecoder(mode, exif_orientation).attrs())
-    return Pixels(field, decode, augment)
+    return ImagePipeline(field, decode, augment)
 
 
 def run(images, *augment, layout="chw", decode="tensor", seed=0, **options):
@@ -38,7 +38,7 @@ def run(images, *augment, layout="chw", decode="tensor", seed=0, **options):
         pixels = for_files(*augment, decode=decode, **options)
         images = [np.frombuffer(file, np.uint8) for file in images]
     else:
-        pixels, images = Pixels(Field(DIMS[layout], images), decode, augment), images.copy()
+        pixels, images = ImagePipeline(Field(DIMS[layout], images), decode, augment), images.copy()
     return pixels(images, seeds(len(images), seed), "photo-{}.jpg".format)
 
 

@@ -116,6 +116,7 @@ def test_a_truncated_file_raises_even_if_the_crop_is_whole(steps, kept):
         run([file, file[:kept]], *steps)
 
 
+@pytest.mark.slow
 def test_damaged_files_raise_or_decode_as_by_pillow():
     random, sound, raised = np.random.default_rng(0), encode(noise(96, 16, 3)), 0
     for _ in range(1500):
@@ -146,6 +147,7 @@ def test_a_header_past_the_pixel_limit_is_refused():
         run([file.tobytes()], RandomResizedCrop(8))
 
 
+@pytest.mark.slow
 def test_real_files_decode_to_exactly_pillows_pixels(shared_data):
     for path in sorted((shared_data / "photos").iterdir()):
         assert np.array_equal(run([file := path.read_bytes()])[0], chw(by_pillow(file))), path
@@ -154,6 +156,7 @@ def test_real_files_decode_to_exactly_pillows_pixels(shared_data):
 
 
 @pytest.mark.parametrize("crop", [RandomResizedCrop(224), RandomResizedCrop(64), CenterCrop(128)])
+@pytest.mark.slow
 def test_real_crops_are_within_the_stated_tolerance(shared_data, crop):
     files = [path.read_bytes() for path in sorted((shared_data / "photos").iterdir())]
     images, reduced = [by_pillow(file) for file in files], []

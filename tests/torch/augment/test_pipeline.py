@@ -87,6 +87,7 @@ def test_what_cannot_be_honoured_is_refused_at_once(steps, decode, error, messag
 
 
 @pytest.mark.parametrize("size", [(375, 500), (40, 400), (300, 20)])
+@pytest.mark.slow
 def test_random_resized_crops_are_distributed_as_torchvisions(size):
     transforms = pytest.importorskip("torchvision.transforms")
     stats = pytest.importorskip("scipy.stats")

@@ -17,7 +17,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 import lazyds
-from lazyds.cache.read.mmap import Mapped
+from lazyds.cache.read.mmap import MmapColumn
 from lazyds.torch import Flip, RandomResizedCrop, StreamDataset, balanced_weights
 from lazyds.torch.stream import reader
 from tests.making import numbered, ragged, ragged_rows, write_h5
@@ -49,6 +49,7 @@ def through_json(state):
 
 
 @pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.slow
 def test_the_batches_are_the_same_however_they_are_read(hundred, order):
     def stream(**options):
         return StreamDataset(hundred, 8, seed=3, **ORDERS[order], **options)
@@ -98,13 +99,14 @@ def test_resuming_on_another_number_of_ranks(hundred, order, before, after):
 
 
 def test_resuming_reads_only_what_is_left(hundred, monkeypatch):
-    stream, rows, take = StreamDataset(hundred, 8, keys=["x"]), [], Mapped.take
+    stream, rows, take = StreamDataset(hundred, 8, keys=["x"]), [], MmapColumn.take
     stream.set_step(11)
-    monkeypatch.setattr(Mapped, "take", lambda self, at: rows.extend(at) or take(self, at))
+    monkeypatch.setattr(MmapColumn, "take", lambda self, at: rows.extend(at) or take(self, at))
     assert len(list(stream)) == 2 and len(rows) == 12
 
 
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.slow
 def test_the_epoch_and_the_position_reach_workers(hundred, persistent):
     direct, stream = StreamDataset(hundred, 8), StreamDataset(hundred, 8)
     loader = DataLoader(stream, batch_size=None, num_workers=2, persistent_workers=persistent)
@@ -125,6 +127,7 @@ def test_the_epoch_and_the_position_reach_workers(hundred, persistent):
 @pytest.mark.filterwarnings("ignore:'set_vital'")
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("stop", [3, 13, None])
+@pytest.mark.slow
 def test_torchdata_stateful_loader(hundred, workers, stop):
     stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
 
@@ -245,9 +248,10 @@ def test_class_balanced_weights(tmp_path):
         StreamDataset(ds, 64, weights=[1, 2])
 
 
+@pytest.mark.slow
 def test_the_block_shuffle_mixes_sorted_classes_within_its_budget(tmp_path, monkeypatch):
     ds = lazyds.materialize(numbered(tmp_path / "a.h5", 10_000, 2048, 100), compression="zstd")
-    loaded, real = [], prefetch.load_table
+    loaded, real = [], reader.load_table
 
     def measuring(table, *args, **kwargs):
         loaded.append(sum(column.nbytes for _, column in table.columns()))
@@ -264,6 +268,7 @@ def test_the_block_shuffle_mixes_sorted_classes_within_its_budget(tmp_path, monk
 @pytest.mark.parametrize(
     "options", [{}, {"in_memory": True}, ORDERS["block"] | {"memory_budget": 3000}]
 )
+@pytest.mark.slow
 def test_ragged_batches_from_a_view(tmp_path, options):
     ds = lazyds.materialize(ragged(tmp_path / "r.h5", range(60)), shard_bytes=100)
     view, seen = lazyds.select(ds, ds.id.values.ravel() % 3 > 0), []
@@ -300,6 +305,7 @@ def test_a_sample_has_the_same_pixels_wherever_it_falls_in_an_epoch(pictures):
     assert not pixels(4, epoch=1).items() & whole.items()
 
 
+@pytest.mark.slow
 def test_torchvision_and_timm_transforms(pictures):
     v2, timm = pytest.importorskip("torchvision.transforms.v2"), pytest.importorskip("timm.data")
     for decode, transform in (
@@ -328,6 +334,7 @@ def test_batches_reach_a_gpu_intact(hundred):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="looks at /dev/shm")
 @pytest.mark.parametrize("shuffle", [True, "block"])
+@pytest.mark.slow
 def test_no_way_out_of_the_loop_leaves_anything_behind(hundred, shuffle):
     def held():
         gc.collect()

@@ -7,18 +7,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lazyds.torch.stream.order import Blocks, Epoch, Sampling
-from lazyds.torch.stream.position import Share
+from lazyds.torch.stream.order import BlockShape, EpochOrder, Sampling
+from lazyds.torch.stream.position import RankShard
 
 
 def order(size, seed=0, epoch=0, **options):
-    return Epoch(Sampling(size, seed, True, **options), epoch)(np.arange(size))[0]
+    return EpochOrder(Sampling(size, seed, True, **options), epoch)(np.arange(size))[0]
 
 
 @settings(max_examples=200)
 @given(
-    st.integers(1, 12_000), st.none() | st.builds(Blocks, st.integers(1, 300), st.integers(1, 50))
+    st.integers(1, 12_000),
+    st.none() | st.builds(BlockShape, st.integers(1, 300), st.integers(1, 50)),
 )
+@pytest.mark.slow
 def test_an_epoch_is_a_permutation(size, blocks):
     assert sorted(order(size, blocks=blocks).tolist()) == list(range(size))
 
@@ -29,7 +31,7 @@ def test_ranks_share_what_is_left(start, left, batch_size, world_size):
     size = start + left
     for remainder in ("pad", "drop", "exact"):
         shares = [
-            Share(size, start, batch_size, r, world_size, remainder) for r in range(world_size)
+            RankShard(size, start, batch_size, r, world_size, remainder) for r in range(world_size)
         ]
         taken = sorted(p for s in shares for p in s.positions(s.indices(range(s.steps))).tolist())
         assert taken == list(range(start, start + len(taken)))
@@ -49,12 +51,20 @@ def test_the_order_is_pinned():
     """A saved state holds only a position, so another order would repeat and lose samples."""
     assert order(10).tolist() == [7, 8, 5, 2, 4, 1, 9, 3, 6, 0]
     assert order(100_000)[:5].tolist() == [13637, 45558, 26244, 34611, 72333]
-    assert order(100_000, blocks=Blocks(64, 96))[:5].tolist() == [82480, 36357, 36903, 17288, 25144]
+    assert order(100_000, blocks=BlockShape(64, 96))[:5].tolist() == [
+        82480,
+        36357,
+        36903,
+        17288,
+        25144,
+    ]
 
 
 def test_the_shuffle_is_uniform():
     size, trials = 5000, 400
-    firsts = np.array([Epoch(Sampling(size, s, True), 0)(np.arange(50))[0] for s in range(trials)])
+    firsts = np.array(
+        [EpochOrder(Sampling(size, s, True), 0)(np.arange(50))[0] for s in range(trials)]
+    )
     for values in (firsts, np.diff(firsts) % size):
         counts = np.bincount(values.ravel() // 100, minlength=50)
         # 49 degrees of freedom pass 95 once in ten thousand times.
@@ -63,7 +73,7 @@ def test_the_shuffle_is_uniform():
 
 def test_a_billion_rows_are_ordered_without_being_held():
     tracemalloc.start()
-    rows, _ = Epoch(Sampling(10**9, 0, True), 3)(np.arange(10**9 - 100_000, 10**9))
+    rows, _ = EpochOrder(Sampling(10**9, 0, True), 3)(np.arange(10**9 - 100_000, 10**9))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(set(rows.tolist())) == 100_000 and rows.max() < 10**9
@@ -71,7 +81,7 @@ def test_a_billion_rows_are_ordered_without_being_held():
     assert peak < 20e6
 
 
-@pytest.mark.parametrize("blocks", [None, Blocks(10, 8)])
+@pytest.mark.parametrize("blocks", [None, BlockShape(10, 8)])
 def test_each_row_is_drawn_about_as_often_as_its_weight_says(blocks):
     weights = np.random.default_rng(0).integers(0, 6, 1000) ** 2.0
     counts = np.bincount(order(1000, blocks=blocks, cumulative=weights.cumsum()), minlength=1000)

@@ -33,6 +33,7 @@ JOB = """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
+@pytest.mark.slow
 def test_a_killed_job_resumes_on_other_ranks(hundred, tmp_path):
     def start(size, fatal):
         arguments = ((hundred.encoding["source"], tmp_path, r, size, fatal) for r in range(size))

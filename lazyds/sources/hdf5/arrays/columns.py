@@ -1,24 +1,32 @@
 """Turning what a file stores into a variable's values."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import h5py
 import numpy as np
 
+from lazyds.errors import SourceError
 from lazyds.fetch.workspace import Workspace
-from lazyds.model.column import SLAB_BYTES, TEXT, Array, Column, Stretch
-from lazyds.model.runs import Rows, group_by
-from lazyds.sources.hdf5.arrays.h5py_reads import decoded_column
-from lazyds.sources.hdf5.arrays.offsets import direct_column
-from lazyds.sources.hdf5.arrays.variables import Stored
+from lazyds.model.arrays import NpyColumn
+from lazyds.model.column import SLAB_BYTES, TEXT, Array, Column, RunColumn, SliceView
+from lazyds.model.runs import Rows, cut_runs, group_by, offsets_of
+from lazyds.model.table import Ragged
+from lazyds.model.views import JoinedView
+from lazyds.progress import progress
+from lazyds.sources.hdf5.arrays.h5py_reads import h5py_column
+from lazyds.sources.hdf5.arrays.offsets import offset_column
+from lazyds.sources.hdf5.arrays.variables import FileVariable
 from lazyds.sources.hdf5.handles import opened
 from lazyds.sources.hdf5.types import decode_text, is_verbatim, true_rows
 
+_COUNTING_ROWS = 1024
 
-class Converted(Column):
+
+class ConvertedColumn(Column):
     """One variable out of stored rows: a compound's field, text, or numbers in native order."""
 
-    def __init__(self, rows: Column, variable: Stored) -> None:
+    def __init__(self, rows: Column, variable: FileVariable) -> None:
         self.rows, self.fields, self.label = rows, variable.fields, variable.storage.label
         self.inputs, self.shape, self.block_rows = [rows], variable.shape, rows.block_rows
         self.dtype = np.dtype(object) if variable.is_ragged else variable.dtype
@@ -68,10 +76,10 @@ class Converted(Column):
         return decode_text(values, self.label)
 
     def for_storage(self) -> Column:
-        return _Sequential(self, self.block_rows) if self.block_rows and self.shape else self
+        return _SequentialView(self, self.block_rows) if self.block_rows and self.shape else self
 
 
-class _Sequential(Stretch):
+class _SequentialView(SliceView):
     """A column for one writer, whose reads follow each other but end within chunks.
 
     Each read goes on to the end of its chunk, and keeps the rest for the next.
@@ -91,21 +99,23 @@ class _Sequential(Stretch):
         return rows[: stop - start]
 
 
-def column_of(workspace: Workspace, variable: Stored) -> Column:
+def variable_column(workspace: Workspace, variable: FileVariable) -> Column:
     """The fastest reader of a variable. A ragged one's gives an array of arrays."""
     storage = variable.storage
     with opened(storage.file) as root:
         dataset = root[storage.path]
         direct = None
         if is_verbatim(dataset.id.get_type()):
-            direct = direct_column(workspace, storage, dataset, storage.dtype)
-        rows = decoded_column(storage, dataset) if direct is None else direct
+            direct = offset_column(workspace, storage, dataset, storage.dtype)
+        rows = h5py_column(storage, dataset) if direct is None else direct
     if variable.shape and not storage.shape:
-        return _Unpacked(Converted(rows, replace(variable, shape=(1, *variable.shape))))
-    return Converted(rows, variable)
+        return _ArrayTypeColumn(
+            ConvertedColumn(rows, replace(variable, shape=(1, *variable.shape)))
+        )
+    return ConvertedColumn(rows, variable)
 
 
-class _Unpacked(Column):
+class _ArrayTypeColumn(Column):
     """The array that a scalar dataset holds in its type."""
 
     def __init__(self, row: Column) -> None:
@@ -113,3 +123,57 @@ class _Unpacked(Column):
 
     def take(self, rows: Rows) -> Array:
         return np.take(self.inputs[0].read(0, 1)[0], rows, axis=0)
+
+
+class VlenColumn(RunColumn):
+    """The values of a column of arrays, end to end. Row `i` starts at `offsets[i]`."""
+
+    def __init__(self, rows: Column, offsets: NpyColumn, variable: FileVariable) -> None:
+        self.inputs = self.rows, self.offsets = rows, offsets
+        self.label = variable.storage.label
+        self.shape, self.dtype = (int(offsets.array[-1]),), variable.dtype
+
+    def runs(self, starts: Rows, counts: Rows) -> Array:
+        cuts = cut_runs(self.offsets.array, starts, counts)
+        distinct, inverse = np.unique(cuts[0], return_inverse=True)
+        rows = self.rows.take(distinct)
+        pieces = zip(rows[inverse], cuts[1].tolist(), cuts[2].tolist(), strict=True)
+        values = np.concatenate([self.empty(0), *(row[at : at + n] for row, at, n in pieces)])
+        if len(values) != counts.sum():
+            raise SourceError(f"{self.label} has rows shorter than it says. Copy the file again.")
+        return values.view(self.dtype)
+
+
+def ragged_of(workspace: Workspace, parts: Sequence[FileVariable]) -> tuple[Column, Ragged]:
+    """The values, starts and counts of one variable, across the files that are joined."""
+    columns = [variable_column(workspace, part) for part in parts]
+
+    def measure() -> dict[str, Rows]:
+        pairs = zip(parts, columns, strict=True)
+        counts = np.concatenate([_counts(workspace, part, column) for part, column in pairs])
+        return {"counts": counts, "offsets": offsets_of(counts)}
+
+    key = ["lengths", [[part.storage.state, part.fields] for part in parts]]
+    index = parts[0].storage.index(workspace, key, measure)
+    offsets, counts = index.column("offsets"), index.column("counts")
+    rows = JoinedView(columns) if len(columns) > 1 else columns[0]
+    return VlenColumn(rows, offsets, parts[0]), Ragged(SliceView(offsets, 0, len(counts)), counts)
+
+
+def _counts(workspace: Workspace, variable: FileVariable, column: Column) -> Rows:
+    storage = variable.storage
+    if not variable.fields:
+        with opened(storage.file) as root:
+            # The format stores a row as its length, a heap's address and an index in that heap.
+            address, _ = root.id.get_create_plist().get_sizes()
+            entry = np.dtype([("length", "<u4"), ("place", f"V{address + 4}")])
+            entries = offset_column(workspace, storage, root[storage.path], entry)
+        if entries is not None:
+            return entries.load()["length"].astype(np.int64)
+    counts = np.empty(len(column), np.int64)
+    with progress(f"Measuring {storage.label}", len(column), unit=" rows") as advance:
+        for start in range(0, len(column), _COUNTING_ROWS):
+            rows = column.read(start, min(start + _COUNTING_ROWS, len(column)))
+            counts[start : start + len(rows)] = [len(row) for row in rows]
+            advance(len(rows))
+    return counts

@@ -13,7 +13,7 @@ import numpy as np
 from lazyds.errors import SourceError
 from lazyds.model.column import Array, Column
 from lazyds.model.runs import Rows, group_by
-from lazyds.sources.hdf5.arrays.variables import Storage
+from lazyds.sources.hdf5.arrays.variables import DatasetStorage
 from lazyds.sources.hdf5.handles import opened
 from lazyds.sources.hdf5.names import name_text
 from lazyds.sources.hdf5.types import is_verbatim
@@ -29,14 +29,14 @@ _MOST_BACKING = 32
 _LEAST_INFLATED_BYTES = 16 << 10
 
 
-class Decoded(Column):
+class H5pyColumn(Column):
     """A dataset's rows as h5py gives them, in the file's own dtype. A scalar has one row.
 
     The file is open only during a read. That costs little beside decoding a batch of chunks,
     and leaves the user free to write to the file at any other time.
     """
 
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: DatasetStorage) -> None:
         self.storage = storage
         self.shape, self.dtype = (
             (*(storage.shape or (1,)), *storage.dtype.shape),
@@ -95,10 +95,10 @@ class Decoded(Column):
             yield stack.enter_context(opened(self.storage.file))[self.storage.path]
 
 
-class Inflated(Decoded):
+class GzipChunkColumn(H5pyColumn):
     """The same rows out of gzipped chunks, inflated outside h5py's lock so that threads scale."""
 
-    def __init__(self, storage: Storage, chunks: tuple[int, ...], is_shuffled: bool) -> None:
+    def __init__(self, storage: DatasetStorage, chunks: tuple[int, ...], is_shuffled: bool) -> None:
         super().__init__(storage)
         self.chunks, self.is_shuffled = chunks, is_shuffled
 
@@ -132,7 +132,7 @@ class Inflated(Decoded):
         return np.frombuffer(raw, self.dtype).reshape(self.chunks)
 
 
-def decoded_column(storage: Storage, dataset: h5py.Dataset) -> Decoded:
+def h5py_column(storage: DatasetStorage, dataset: h5py.Dataset) -> H5pyColumn:
     """The reader for a dataset that cannot be read by offset."""
     properties = dataset.id.get_create_plist()
     filters = list(map(properties.get_filter, range(properties.get_nfilters())))
@@ -149,5 +149,5 @@ def decoded_column(storage: Storage, dataset: h5py.Dataset) -> Decoded:
         count = math.prod(-(-n // m) for n, m in zip(dataset.shape, dataset.chunks, strict=True))
         is_large = math.prod(dataset.chunks) * storage.dtype.itemsize >= _LEAST_INFLATED_BYTES
         if is_large and not storage.dtype.shape and dataset.id.get_num_chunks() == count:
-            return Inflated(storage, dataset.chunks, codes != gzip)
-    return Decoded(storage)
+            return GzipChunkColumn(storage, dataset.chunks, codes != gzip)
+    return H5pyColumn(storage)

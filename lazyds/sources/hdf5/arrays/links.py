@@ -13,7 +13,7 @@ from lazyds.fetch.workspace import FileDigest, Workspace
 from lazyds.sources.hdf5.handles import flush_writers
 from lazyds.storage.local import LocalFile
 
-Kind: TypeAlias = Literal["EXT", "VDS", "EXTFILE"]
+LinkKind: TypeAlias = Literal["EXT", "VDS", "EXTFILE"]
 # For each link: its name, its kind, the position of the file that holds it, and its checksum.
 _Version: TypeAlias = list[list[Any]]
 
@@ -29,7 +29,7 @@ class Link:
     """
 
     name: str
-    kind: Kind
+    kind: LinkKind
     holder: str
 
     def locate(self) -> str | None:

@@ -9,11 +9,11 @@ import numpy as np
 
 from lazyds.errors import CacheError
 from lazyds.fetch.workspace import Workspace
-from lazyds.model.arrays import Memory
+from lazyds.model.arrays import MemoryColumn
 from lazyds.model.column import SLAB_BYTES, Array, Column, RunColumn
-from lazyds.model.runs import Rows, expand_runs, merge_runs, offsets_of
-from lazyds.model.views import Joined
-from lazyds.sources.hdf5.arrays.variables import Storage
+from lazyds.model.runs import Rows, cut_runs, merge_runs, offsets_of
+from lazyds.model.views import JoinedView
+from lazyds.sources.hdf5.arrays.variables import DatasetStorage
 from lazyds.storage.ranges import RangeReader
 
 # One read costs about as much as copying this many bytes.
@@ -22,22 +22,16 @@ _READ_BYTES = 8192
 _MOST_CARRIED = 256
 
 
-class Extents(RunColumn):
+class ExtentColumn(RunColumn):
     """Bytes that lie in a file in pieces of one size, at `offsets`."""
 
     def __init__(self, file: RangeReader, offsets: Column, piece: int, length: int) -> None:
-        self.inputs, self.file, self.piece = [offsets], file, piece
+        self.inputs, self.file, self.piece = [offsets], file, int(piece)
         self.shape, self.dtype = (length,), np.dtype(np.uint8)
 
     def runs(self, starts: Rows, counts: Rows) -> Array:
-        starts, counts = merge_runs(starts, counts)
-        first = starts // self.piece
-        spans = (starts + counts - 1) // self.piece - first + 1
-        pieces = expand_runs(first, spans)
-        origins = pieces * self.piece
-        begins = np.maximum(np.repeat(starts, spans), origins)
-        ends = np.minimum(np.repeat(starts + counts, spans), origins + self.piece)
-        places, sizes = merge_runs(self.inputs[0].take(pieces) + begins - origins, ends - begins)
+        pieces, within, lengths = cut_runs(self.piece, *merge_runs(starts, counts))
+        places, sizes = merge_runs(self.inputs[0].take(pieces) + within, lengths)
         out = self.empty(int(counts.sum()))
         view, edges = out.data, offsets_of(sizes).tolist()
         spans = zip(places.tolist(), edges, edges[1:], strict=False)
@@ -45,7 +39,7 @@ class Extents(RunColumn):
         return out
 
 
-class Direct(RunColumn):
+class OffsetColumn(RunColumn):
     """The rows that a column of bytes holds end to end, in the file's own dtype."""
 
     def __init__(self, data: Column, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
@@ -63,9 +57,9 @@ class Direct(RunColumn):
         return data.view(self.dtype).reshape(-1, *self.shape[1:])
 
 
-def direct_column(
-    workspace: Workspace, storage: Storage, dataset: h5py.Dataset, dtype: np.dtype[Any]
-) -> Direct | None:
+def offset_column(
+    workspace: Workspace, storage: DatasetStorage, dataset: h5py.Dataset, dtype: np.dtype[Any]
+) -> OffsetColumn | None:
     """The stored bytes as rows of `dtype`, if every row is there, whole and unfiltered."""
     shape, file = storage.shape or (1,), storage.file
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
@@ -73,12 +67,12 @@ def direct_column(
     if not length or storage.is_filtered or dataset.is_virtual:
         return None
     if storage.segments:
-        return Direct(Joined([_whole(*each) for each in storage.segments]), shape, dtype)
+        return OffsetColumn(JoinedView([_whole(*each) for each in storage.segments]), shape, dtype)
     if not storage.chunk_rows:
         offset = dataset.id.get_offset()
         if offset is None or dataset.id.get_storage_size() != length:
             return None
-        return Direct(_whole(file, offset, length), shape, dtype)
+        return OffsetColumn(_whole(file, offset, length), shape, dtype)
     # HDF5 versions disagree on whether a chunk's address counts the user block.
     if dataset.chunks[1:] != shape[1:] or dataset.file.userblock_size:
         return None
@@ -88,15 +82,15 @@ def direct_column(
     offsets = _chunk_offsets(workspace, storage, dataset, count)
     if offsets is None or offsets.load().min() < 0:
         return None
-    return Direct(Extents(file, offsets, piece, length), shape, dtype)
+    return OffsetColumn(ExtentColumn(file, offsets, piece, length), shape, dtype)
 
 
-def _whole(file: RangeReader, offset: int, size: int) -> Extents:
-    return Extents(file, Memory(np.array([offset], np.int64)), size, size)
+def _whole(file: RangeReader, offset: int, size: int) -> ExtentColumn:
+    return ExtentColumn(file, MemoryColumn(np.array([offset], np.int64)), size, size)
 
 
 def _chunk_offsets(
-    workspace: Workspace, storage: Storage, dataset: h5py.Dataset, count: int
+    workspace: Workspace, storage: DatasetStorage, dataset: h5py.Dataset, count: int
 ) -> Column | None:
     def find() -> Rows:
         offsets, rows = np.full(count, -1, np.int64), storage.chunk_rows
@@ -109,7 +103,7 @@ def _chunk_offsets(
         return offsets
 
     if count <= _MOST_CARRIED:
-        return Memory(find())
+        return MemoryColumn(find())
     # Where the index cannot be saved, h5py still reads the rows.
     with contextlib.suppress(CacheError):
         return storage.index(workspace, "chunks", lambda: {"offsets": find()}).column("offsets")

@@ -1,7 +1,6 @@
 """The `HDF5` source."""
 
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from functools import partial
 
 from lazyds.fetch.locate import Checksums, File, Paths, freeze_paths
@@ -9,16 +8,16 @@ from lazyds.fetch.workspace import Workspace
 from lazyds.model.table import Table
 from lazyds.source_protocol import Identity
 from lazyds.sources.hdf5.arrays.links import Link, linked_digests
-from lazyds.sources.hdf5.arrays.tables import table_of
-from lazyds.sources.hdf5.arrays.walk import Walk
+from lazyds.sources.hdf5.arrays.tables import join_files
+from lazyds.sources.hdf5.arrays.walk import ArrayWalk
 from lazyds.sources.hdf5.handles import find_files
 from lazyds.sources.hdf5.names import Keys, paths_by_name, variable_name
-from lazyds.sources.options import describe, frozen_names, group_path
+from lazyds.sources.options import freeze_options, frozen_names, group_path, source_class
 from lazyds.storage.local import LocalFile
 from lazyds.storage.urls import is_url
 
 
-@dataclass(frozen=True, repr=False)
+@source_class
 class HDF5:
     """Arrays that share their first axis, which becomes `sample`, in HDF5 or netCDF-4 files.
 
@@ -44,12 +43,8 @@ class HDF5:
     unpacked_checksum: Checksums = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "path", freeze_paths(self.path))
-        object.__setattr__(self, "keys", frozen_names("keys", self.keys))
-        for name in ("checksum", "unpacked_checksum"):
-            if isinstance(value := getattr(self, name), Mapping):
-                object.__setattr__(self, name, dict(value))
         group_path(self.group)
+        freeze_options(self, path=freeze_paths(self.path), keys=frozen_names("keys", self.keys))
         paths_by_name(self.keys)
 
     def identify(self, workspace: Workspace) -> Identity:
@@ -61,33 +56,30 @@ class HDF5:
             if not is_url(file.location):
                 find = partial(self._links, workspace, file)
                 others = linked_digests(
-                    workspace, file, digest, [self._group, paths_by_name(self.keys)], find
+                    workspace,
+                    file,
+                    digest,
+                    [group_path(self.group), paths_by_name(self.keys)],
+                    find,
                 )
             digests += others
             linked.append(len(others))
-        options = {"group": self._group, **({"linked": linked} if any(linked) else {})}
+        options = {"group": group_path(self.group), **({"linked": linked} if any(linked) else {})}
         return Identity(files[0].stem, digests, self.keys, options)
 
     def read(self, workspace: Workspace) -> Table:
         files = find_files(workspace, self.path, self.checksum, self.unpacked_checksum)
         walks = [self._walk(workspace, file, workspace.fetch(file)) for file in files]
-        return table_of(workspace, walks, variable_name(self._group), chosen=self.keys is not None)
+        return join_files(
+            workspace, walks, variable_name(group_path(self.group)), chosen=self.keys is not None
+        )
 
-    def _walk(self, workspace: Workspace, file: File, local: LocalFile) -> Walk:
+    def _walk(self, workspace: Workspace, file: File, local: LocalFile) -> ArrayWalk:
         # A download has no folder to look in, and must not pull this machine's files into a cache.
         follow = local.path == file.location
-        return Walk(workspace, local, self._group, paths_by_name(self.keys), follow=follow)
+        return ArrayWalk(
+            workspace, local, group_path(self.group), paths_by_name(self.keys), follow=follow
+        )
 
     def _links(self, workspace: Workspace, file: File, local: LocalFile) -> dict[Link, LocalFile]:
         return self._walk(workspace, file, local).links
-
-    @property
-    def _group(self) -> str:
-        return group_path(self.group)
-
-    def __repr__(self) -> str:
-        return describe(self)
-
-    def __hash__(self) -> int:
-        # Mappings have no hash, and equal sources need only agree on what is hashed.
-        return hash((self.path, self.group))

@@ -23,7 +23,7 @@ _AXIS_ATTRS = {"DIMENSION_LIST", "DIMENSION_LABELS", "_Netcdf4Dimid", "_Netcdf4C
 
 
 @dataclass(frozen=True)
-class Storage:
+class DatasetStorage:
     """Where a dataset's bytes are. It holds no handle.
 
     Attributes:
@@ -59,7 +59,7 @@ class Storage:
 
 
 @dataclass(frozen=True)
-class Stored:
+class FileVariable:
     """One variable in a file.
 
     Attributes:
@@ -70,7 +70,7 @@ class Stored:
         labels: For each axis, its HDF5 dimension label.
     """
 
-    storage: Storage
+    storage: DatasetStorage
     fields: tuple[str, ...]
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -92,8 +92,8 @@ def is_bare_dimension(dataset: h5py.Dataset) -> bool:
 
 
 def variables_of(
-    dataset: h5py.Dataset, storage: Storage
-) -> Iterator[tuple[tuple[str, ...], Stored | str]]:
+    dataset: h5py.Dataset, storage: DatasetStorage
+) -> Iterator[tuple[tuple[str, ...], FileVariable | str]]:
     """Each field, with its variable or the reason why it cannot be one."""
     is_scale = bool(dataset.is_scale)
     attrs = read_attrs(dataset, _AXIS_ATTRS | _SCALE_ATTRS if is_scale else _AXIS_ATTRS)
@@ -121,7 +121,7 @@ def variables_of(
         names = (*scales, *pad), (*labels, *pad)
         yield (
             fields,
-            Stored(storage, fields, shape, dtype, is_ragged, extra | attrs, *names, is_scale),
+            FileVariable(storage, fields, shape, dtype, is_ragged, extra | attrs, *names, is_scale),
         )
 
 

@@ -10,8 +10,13 @@ import h5py
 
 from lazyds.errors import MissingFileError, SourceError
 from lazyds.fetch.workspace import Workspace
-from lazyds.sources.hdf5.arrays.links import Backing, Kind, Link
-from lazyds.sources.hdf5.arrays.variables import Storage, Stored, is_bare_dimension, variables_of
+from lazyds.sources.hdf5.arrays.links import Backing, Link, LinkKind
+from lazyds.sources.hdf5.arrays.variables import (
+    DatasetStorage,
+    FileVariable,
+    is_bare_dimension,
+    variables_of,
+)
 from lazyds.sources.hdf5.attrs import read_attrs
 from lazyds.sources.hdf5.handles import flush_writers, opened, unreadable
 from lazyds.sources.hdf5.names import collision, name_text, variable_name
@@ -31,7 +36,7 @@ class _Node(NamedTuple):
     obj: Any
 
 
-class Walk:
+class ArrayWalk:
     """What one file holds under `group`: everything, or what `keys` maps new names to.
 
     Attributes:
@@ -50,7 +55,7 @@ class Walk:
         *,
         follow: bool,
     ) -> None:
-        self.variables: dict[str, Stored] = {}
+        self.variables: dict[str, FileVariable] = {}
         self.left_out: dict[str, str] = {}
         self.links: dict[Link, LocalFile] = {}
         self._workspace, self.file, self._follow, self._visited = workspace, file, follow, 0
@@ -154,7 +159,7 @@ class Walk:
         return found
 
     def _linked(
-        self, holder: LocalFile, name: str, kind: Kind, user: str | bytes
+        self, holder: LocalFile, name: str, kind: LinkKind, user: str | bytes
     ) -> tuple[Link, LocalFile]:
         link = Link(name, kind, holder.path)
         if link not in self.links:
@@ -186,7 +191,7 @@ class Walk:
             elif (other := self.variables.setdefault(full, variable)) is not variable:
                 raise collision(full, other.storage.label, variable.storage.label)
 
-    def _storage(self, node: _Node) -> Storage | str:
+    def _storage(self, node: _Node) -> DatasetStorage | str:
         """Where a dataset's bytes are, or the reason why it has none that can be read."""
         file, dataset = node
         if dataset.shape is None:
@@ -197,7 +202,7 @@ class Walk:
             return f"h5py cannot read its type ({error})"
         rows = dataset.chunks[0] if dataset.chunks else None
         is_filtered = bool(dataset.id.get_create_plist().get_nfilters())
-        storage = Storage(file, dataset.name, dataset.shape, dtype, rows, is_filtered)
+        storage = DatasetStorage(file, dataset.name, dataset.shape, dtype, rows, is_filtered)
         if dataset.is_virtual:
             return replace(storage, backing=tuple(self._backing(node, 0)))
         if dataset.external:
@@ -206,7 +211,9 @@ class Walk:
             return replace(storage, segments=tuple(self._segments(node, storage)))
         return storage
 
-    def _segments(self, node: _Node, storage: Storage) -> Iterator[tuple[LocalFile, int, int]]:
+    def _segments(
+        self, node: _Node, storage: DatasetStorage
+    ) -> Iterator[tuple[LocalFile, int, int]]:
         needed = math.prod(storage.shape) * storage.dtype.itemsize
         for name, offset, room in node.obj.external:
             if size := min(room, needed):

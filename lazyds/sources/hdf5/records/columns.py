@@ -11,8 +11,8 @@ import numpy as np
 from h5py import h5d, h5s
 
 from lazyds.errors import SourceError
-from lazyds.model.arrays import Memory, Saved
-from lazyds.model.column import TEXT, Array, Column, RunColumn, Stretch
+from lazyds.model.arrays import MemoryColumn, NpyColumn
+from lazyds.model.column import TEXT, Array, Column, RunColumn, SliceView
 from lazyds.model.runs import Rows, cut_runs, group_by, merge_runs, offsets_of
 from lazyds.sources.hdf5.handles import opened
 from lazyds.sources.hdf5.names import name_text
@@ -21,18 +21,18 @@ from lazyds.sources.hdf5.types import decode_text
 from lazyds.storage.local import LocalFile
 from lazyds.storage.ranges import Range
 
-Held: TypeAlias = Memory | Saved
+HeldArray: TypeAlias = MemoryColumn | NpyColumn
 # The rows of a table of pieces. It has a column for each piece, and one more for the last bound.
 BOUND, FILE, RECORD, OFFSET, DTYPE, SKIP = range(6)
 
 
-class Stepped(Column):
+class SteppedColumn(Column):
     """Integers that rise evenly within each run of samples: starts, counts and record numbers.
 
     The three rows of `table` are the bounds of the runs, their first values and their steps.
     """
 
-    def __init__(self, table: Held) -> None:
+    def __init__(self, table: HeldArray) -> None:
         self.inputs, self.table = [table], table
         self.shape, self.dtype = (int(table.array[0, -1]),), np.dtype(np.int64)
 
@@ -43,7 +43,7 @@ class Stepped(Column):
         return values
 
 
-class Repeated(Column):
+class RepeatedColumn(Column):
     """Values that are stored once per record, for each sample."""
 
     def __init__(self, column: Column, owners: Column, first_owner: int = 0) -> None:
@@ -57,14 +57,14 @@ class Repeated(Column):
 
     def part(self, start: int, stop: int) -> Column:
         if start == stop:
-            return Memory(self.empty(0))
+            return MemoryColumn(self.empty(0))
         first, last = self.owners.take(np.array([start, stop - 1])).tolist()
         column = self.column.part(first - self.first_owner, last + 1 - self.first_owner)
-        return Repeated(column, self.owners.part(start, stop), first)
+        return RepeatedColumn(column, self.owners.part(start, stop), first)
 
 
 @dataclass(frozen=True)
-class Place:
+class KeyLocation:
     """Where a variable is within each record, and where the records are.
 
     Attributes:
@@ -77,8 +77,8 @@ class Place:
     field: tuple[str, ...]
     stored: tuple[np.dtype[Any], ...]
     row_elements: int
-    group_bytes: Held
-    group_bounds: Held
+    group_bytes: HeldArray
+    group_bounds: HeldArray
 
     def group(self, record: int) -> bytes:
         start, stop = self.group_bounds.array[record : record + 2]
@@ -100,7 +100,7 @@ class _Read(NamedTuple):
     end: int
 
 
-class Pieces(RunColumn):
+class RecordColumn(RunColumn):
     """Stretches of many datasets, end to end.
 
     Contiguous numbers are read with plain file reads, which are many times cheaper than h5py's
@@ -110,8 +110,8 @@ class Pieces(RunColumn):
     def __init__(
         self,
         files: Mapping[int, LocalFile],
-        pieces: Held,
-        place: Place,
+        pieces: HeldArray,
+        place: KeyLocation,
         row_shape: tuple[int, ...],
         dtype: np.dtype[Any],
     ) -> None:
@@ -200,4 +200,4 @@ class Pieces(RunColumn):
         pieces = cut_runs(table[BOUND], np.array([start]), np.array([stop - start]))[0]
         narrow = copy.copy(self)
         narrow.files = {each: self.files[each] for each in np.unique(table[FILE, pieces]).tolist()}
-        return Stretch(narrow, start, stop)
+        return SliceView(narrow, start, stop)

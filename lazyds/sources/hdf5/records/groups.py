@@ -45,7 +45,7 @@ def small_metadata_cache(handle: h5py.File, names: list[bytes]) -> Iterator[None
         handle.id.set_mdc_config(before)
 
 
-class Members:
+class GroupOpener:
     """Opens the objects of one file. `at` is a group's path with a last slash, for messages.
 
     Another file's byte offsets would be read in this one, and its content is in no cache key.

@@ -1,25 +1,30 @@
 """Deciding which keys, records and conformers stay, and saving the index of them."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lazyds.errors import SourceError
-from lazyds.model.arrays import Memory
+from lazyds.model.arrays import MemoryColumn
+from lazyds.model.column import SLAB_BYTES, Array
 from lazyds.model.runs import Rows, offsets_of
 from lazyds.model.table import RECORD, SAMPLE, Table, ragged_names
+from lazyds.progress import progress
 from lazyds.sources.hdf5.names import collision, name_text, variable_name
-from lazyds.sources.hdf5.records.filters import Mask, fitting, holding, narrowed
 from lazyds.sources.hdf5.records.keys import UNKNOWN
 from lazyds.sources.hdf5.records.kinds import Axes
-from lazyds.sources.hdf5.records.layout import Runs, dims_of, lay_out, table_of
-from lazyds.sources.hdf5.records.options import Kind, Options
+from lazyds.sources.hdf5.records.layout import ConformerRuns, dims_of, lay_out, table_of
+from lazyds.sources.hdf5.records.options import AxisKind, RecordOptions
 from lazyds.sources.hdf5.records.survey import Survey, survey_files
-from lazyds.sources.hdf5.records.variables import Variable, variables_of
+from lazyds.sources.hdf5.records.variables import Variable, key_variables
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.storage.local import LocalFile
 
+Mask: TypeAlias = NDArray[np.bool_]
 # Raise it whenever the same files and options would give another index.
 FORMAT = 2
 _MOST_NAMED = 20
@@ -31,7 +36,7 @@ _REASONS = {
 }
 
 
-def build(files: Sequence[LocalFile], options: Options, index: SavedIndex) -> None:
+def build(files: Sequence[LocalFile], options: RecordOptions, index: SavedIndex) -> None:
     """Fill an empty index of some files."""
     choice = _Choice(survey_files(files, options), options)
     description, arrays = lay_out(choice.survey, choice.variables, choice.runs)
@@ -57,7 +62,7 @@ def describe_dropped(attrs: Mapping[str, Any]) -> str:
 class _Choice:
     """The variables and the samples that some options choose, in the order that modelforge does."""
 
-    def __init__(self, survey: Survey, options: Options) -> None:
+    def __init__(self, survey: Survey, options: RecordOptions) -> None:
         self.survey, self.options, self.label = survey, options, label_of(survey.files)
         self.records: dict[str, int] = {}
         self.conformers: dict[str, int] = {}
@@ -66,9 +71,9 @@ class _Choice:
             self.keys["..."] = f"{len(survey.strays) - _MOST_NAMED} more like those"
 
         paths = self._paths()
-        told = self._told(paths)
+        declared_kinds = self._declared_kinds(paths)
         kept = self._complete(paths)
-        self.axes = Axes(survey, paths, told, self.label)
+        self.axes = Axes(survey, paths, declared_kinds, self.label)
         counts = self.axes.conformers
         counts = np.ones(len(survey), np.int64) if counts is None else counts
         for record in kept[counts[kept] == UNKNOWN][:1]:
@@ -80,10 +85,10 @@ class _Choice:
         self.variables = [
             variable
             for name, path in paths.items()
-            for variable in variables_of(self.axes, path, name, kept)
+            for variable in key_variables(self.axes, path, name, kept)
         ]
         _check_names(self.variables)
-        self.runs = Runs(kept, np.zeros_like(kept), counts[kept])
+        self.runs = ConformerRuns(kept, np.zeros_like(kept), counts[kept])
         if options.elements:
             self._filter_elements()
         if options.on_nan != "keep":
@@ -119,20 +124,20 @@ class _Choice:
                 raise collision(variable_name(path), paths[variable_name(path)], path)
         return paths
 
-    def _told(self, paths: dict[str, str]) -> dict[str, Kind]:
+    def _declared_kinds(self, paths: dict[str, str]) -> dict[str, AxisKind]:
         """The kinds that the user gave, by path."""
         kinds, keys = self.options.kinds or {}, self.survey.keys
         if isinstance(kinds, str):
             # A scalar has no axes to explain.
             arrays = {path for path in paths.values() if any(f.shape for f in keys[path].forms)}
-            return {p: Kind(kinds) if p in arrays else Kind.RECORD for p in paths.values()}
+            return {p: AxisKind(kinds) if p in arrays else AxisKind.RECORD for p in paths.values()}
         for name in kinds:
             if paths.get(name, name) not in keys:
                 raise SourceError(
                     f"kinds= names {name!r}, which is not among the keys read from {self.label}: "
                     f"{sorted(paths)[:100]}."
                 )
-        return {paths.get(name, name): Kind(kind) for name, kind in kinds.items()}
+        return {paths.get(name, name): AxisKind(kind) for name, kind in kinds.items()}
 
     def _complete(self, paths: dict[str, str]) -> Rows:
         """The records that have every key. Keys that are dropped instead leave `paths`."""
@@ -174,14 +179,14 @@ class _Choice:
 
     def _narrow(self, reason: str, keep: Mask) -> None:
         before = np.unique(self.runs.record)
-        self.runs = narrowed(self.runs, keep)
+        self.runs = kept_runs(self.runs, keep)
         if not keep.all() and self.axes.conformers is not None:
             self.conformers[reason] = int((~keep).sum())
         self._drop(reason, before, np.isin(before, self.runs.record))
 
     def _table(self, variables: Sequence[Variable]) -> Table:
         description, arrays = lay_out(self.survey, variables, self.runs)
-        return table_of(description, lambda name: Memory(arrays[name]), self.survey.files)
+        return table_of(description, lambda name: MemoryColumn(arrays[name]), self.survey.files)
 
     def _filter_elements(self) -> None:
         path, survey = self.axes.numbers, self.survey
@@ -197,8 +202,8 @@ class _Choice:
                 f"{needs}, which {survey.where(record)} lacks. Add {path!r} to keys=, and pass "
                 "on_missing='skip'."
             )
-        table = self._table(list(variables_of(self.axes, path, "numbers", kept)))
-        self._narrow("elements", fitting(table, "numbers", self.options.elements))
+        table = self._table(list(key_variables(self.axes, path, "numbers", kept)))
+        self._narrow("elements", fits_elements(table, "numbers", self.options.elements))
 
     def _filter_nan(self) -> None:
         # Metadata is no conformer's, unless the whole record is the sample.
@@ -212,7 +217,7 @@ class _Choice:
         keep = np.ones(len(table), bool)
         try:
             for variable in suspects:
-                keep &= ~holding(table, variable.name, [np.isnan])[0]
+                keep &= ~samples_with(table, variable.name, [np.isnan])[0]
                 if self.options.on_nan == "raise" and not keep.all():
                     raise self._has_nan(variable.name, int(keep.argmin()))
         finally:
@@ -257,3 +262,44 @@ def _check_names(variables: Sequence[Variable]) -> None:
         if variable.name in taken:
             raise collision(variable.name, taken[variable.name], path)
         taken[variable.name] = path
+
+
+def samples_with(table: Table, name: str, tests: Sequence[Callable[[Array], Mask]]) -> Mask:
+    """For each test and each sample, whether any of the sample's values passes the test."""
+    column, dim = table.fields[name].column, table.ragged_dim(name)
+    ragged = table.ragged[dim] if dim else None
+    longest = max((int(slab.max()) for _, slab in ragged.count.slabs()), default=1) if ragged else 1
+    step = max(1, SLAB_BYTES // max(8, longest * column.row_bytes))
+    found = np.zeros((len(tests), len(table)), bool)
+    with progress(f"Checking {name}", len(table), unit=" samples") as advance:
+        for low in range(0, len(table), step):
+            high = min(low + step, len(table))
+            starts = ragged.start.read(low, high) if ragged else np.arange(low, high)
+            stops = starts + (ragged.count.read(low, high) if ragged else 1)
+            values = column.read(int(starts[0]), int(stops[-1]))
+            for row, test in zip(found, tests, strict=True):
+                hits = offsets_of(test(values).sum(axis=tuple(range(1, values.ndim))))
+                row[low:high] = hits[stops - starts[0]] > hits[starts - starts[0]]
+            advance(high - low)
+    return found
+
+
+def fits_elements(table: Table, name: str, rules: list[list[int]]) -> Mask:
+    """Whether each sample's atomic numbers fit any rule of an element filter."""
+    numbers = sorted({abs(number) for rule in rules for number in rule})
+    tests = [functools.partial(operator.eq, number) for number in numbers]
+    has = dict(zip(numbers, samples_with(table, name, tests), strict=True))
+    fits = np.zeros(len(table), bool)
+    for rule in rules:
+        fits |= np.all([has[abs(number)] == (number > 0) for number in rule], axis=0)
+    return fits
+
+
+def kept_runs(runs: ConformerRuns, keep: Mask) -> ConformerRuns:
+    """The runs that are left of some, given whether each of their samples stays."""
+    bounds = offsets_of(runs.length)
+    edges = np.union1d(bounds, np.flatnonzero(keep[1:] != keep[:-1]) + 1)
+    starts, lengths = edges[:-1], np.diff(edges)
+    starts, lengths = starts[keep[starts]], lengths[keep[starts]]
+    old = np.searchsorted(bounds, starts, "right") - 1
+    return ConformerRuns(runs.record[old], runs.first[old] + starts - bounds[old], lengths)

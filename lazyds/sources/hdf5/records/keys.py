@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lazyds.model.runs import Rows
-from lazyds.sources.hdf5.records.options import Kind
+from lazyds.sources.hdf5.records.options import AxisKind
 from lazyds.sources.hdf5.types import Leaf, leaves, value_dtype
 
 # In place of a byte offset: the values are a dataset that h5py must read, or a group's attr.
@@ -19,15 +19,15 @@ ATOMIC_NUMBERS = ("atomic_numbers", "species")
 
 # modelforge's `format` attr: schema 2, its grouped variant, and the schema before them.
 TAGS = {
-    "atomic_numbers": Kind.RECORD_ATOM,
-    "per_atom": Kind.ATOM,
-    "per_system": Kind.SYSTEM,
-    "meta_data": Kind.RECORD,
-    "atomic_numbers_grouped": Kind.RECORD_ATOM,
-    "single_atom": Kind.RECORD_ATOM,
-    "series_atom": Kind.ATOM,
-    "series_mol": Kind.SYSTEM,
-    "single_rec": Kind.RECORD,
+    "atomic_numbers": AxisKind.RECORD_ATOM,
+    "per_atom": AxisKind.ATOM,
+    "per_system": AxisKind.SYSTEM,
+    "meta_data": AxisKind.RECORD,
+    "atomic_numbers_grouped": AxisKind.RECORD_ATOM,
+    "single_atom": AxisKind.RECORD_ATOM,
+    "series_atom": AxisKind.ATOM,
+    "series_mol": AxisKind.SYSTEM,
+    "single_rec": AxisKind.RECORD,
 }
 
 
@@ -46,11 +46,11 @@ class Key:
     Attributes:
         tag: The kind that the file declares, if it does.
         problem: Why the values cannot be read, if they cannot.
-        entries: Four numbers for each record that has the key: see `Entries`.
+        entries: Four numbers for each record that has the key: see `KeyPlaces`.
     """
 
     path: bytes
-    tag: Kind | None = None
+    tag: AxisKind | None = None
     property_type: str | None = None
     problem: str | None = None
     forms: list[Form] = field(default_factory=list)
@@ -66,12 +66,12 @@ class Key:
         """Whether the first record that has the key has it as an attr of its group."""
         return self.entries[2] == IN_ATTR
 
-    def by_record(self, records: int) -> "Entries":
+    def by_record(self, records: int) -> "KeyPlaces":
         """The entries, with `UNKNOWN` for the records that have none."""
         found = np.frombuffer(self.entries, np.int64).reshape(-1, 4)
         table = np.full((3, records), UNKNOWN)
         table[:, found[:, 0]] = found[:, 1:].T
-        return Entries(*table)
+        return KeyPlaces(*table)
 
     def sizes(self, records: int) -> Rows | None:
         """The size of each axis in each record, or `None` if the number of axes varies."""
@@ -89,7 +89,7 @@ class Key:
         return table[self.by_record(records).form]
 
 
-class Entries(NamedTuple):
+class KeyPlaces(NamedTuple):
     """Where each record's values are.
 
     Attributes:

@@ -10,7 +10,7 @@ import numpy as np
 from lazyds.errors import SourceError
 from lazyds.model.runs import Rows
 from lazyds.sources.hdf5.records.keys import ATOMIC_NUMBERS, UNKNOWN
-from lazyds.sources.hdf5.records.options import Kind
+from lazyds.sources.hdf5.records.options import AxisKind
 from lazyds.sources.hdf5.records.survey import Survey
 
 # As many as a scalar, a vector or a tensor has components.
@@ -59,16 +59,25 @@ class Axes:
     """
 
     def __init__(
-        self, survey: Survey, paths: Mapping[str, str], told: Mapping[str, Kind], label: str
+        self,
+        survey: Survey,
+        paths: Mapping[str, str],
+        declared_kinds: Mapping[str, AxisKind],
+        label: str,
     ) -> None:
         self.survey, self.label = survey, label
         found = {path: key.sizes(len(survey)) for path, key in survey.keys.items() if key.forms}
         self.sizes = {path: sizes for path, sizes in found.items() if sizes is not None}
         tagged = {path: key.tag for path, key in survey.keys.items() if key.tag}
-        self.known = {path: kind for path, kind in (tagged | dict(told)).items() if path in found}
+        self.known = {
+            path: kind for path, kind in (tagged | dict(declared_kinds)).items() if path in found
+        }
         self.numbers = self._find_numbers(paths)
-        self.atoms = self._sizes_of({Kind.RECORD_ATOM: 0, Kind.ATOM: 1, Kind.PAIR: 1})
-        whole = all(path in told and not told[path].has_conformers for path in paths.values())
+        self.atoms = self._sizes_of({AxisKind.RECORD_ATOM: 0, AxisKind.ATOM: 1, AxisKind.PAIR: 1})
+        whole = all(
+            path in declared_kinds and not declared_kinds[path].has_conformers
+            for path in paths.values()
+        )
         self.conformers = None if whole else self._count_conformers()
 
     def _find_numbers(self, paths: Mapping[str, str]) -> str | None:
@@ -78,13 +87,13 @@ class Axes:
             if sizes is not None and sizes.shape[1] in (1, 2):
                 # ANI-2x groups molecules by size, and gives each conformer its own elements.
                 by_conformer = sizes.shape[1] == 2 and sizes[:, 1].max() > 1
-                kind = self.known.pop(path, Kind.ATOM if by_conformer else Kind.RECORD_ATOM)
+                kind = self.known.pop(path, AxisKind.ATOM if by_conformer else AxisKind.RECORD_ATOM)
                 # First, so that it is the one that others are found to differ from.
                 self.known = {path: kind, **self.known}
                 return path
         return None
 
-    def _sizes_of(self, axis_by_kind: Mapping[Kind, int]) -> Rows | None:
+    def _sizes_of(self, axis_by_kind: Mapping[AxisKind, int]) -> Rows | None:
         return _merged(
             [
                 self.sizes[path][:, axis_by_kind[kind]]
@@ -97,7 +106,7 @@ class Axes:
 
     def _count_conformers(self) -> Rows | None:
         declared = np.array(self.survey.counts, np.int64)
-        stated = self._sizes_of({kind: 0 for kind in Kind if kind.has_conformers})
+        stated = self._sizes_of({kind: 0 for kind in AxisKind if kind.has_conformers})
         counts = [each for each in (declared, stated) if each is not None and each.max() >= 0]
         arrays = {p: s for p, s in self.sizes.items() if p not in self.known and s.shape[1]}
         if counts:
@@ -139,52 +148,52 @@ class Axes:
             "record, pass kinds='per_record'."
         )
 
-    def kind(self, path: str, name: str) -> Kind:
+    def kind(self, path: str, name: str) -> AxisKind:
         """The kind of a key that has `sizes`. `name` is for messages."""
         sizes = self.sizes[path]
         if path in self.known:
             return self.known[path]
         if not sizes.shape[1]:
-            return Kind.RECORD
+            return AxisKind.RECORD
         first, conformers = sizes[:, 0], self.conformers
         by_atom = agree(first, self.atoms)
         if agree(first, conformers):
             kind = self._conformer_kind(path, name)
             if by_atom and first.max() > 1:
-                raise self._ambiguous(path, name, kind, Kind.RECORD_ATOM)
+                raise self._ambiguous(path, name, kind, AxisKind.RECORD_ATOM)
             return kind
         if by_atom:
             if self._could_be_components(first, sizes.shape[1] == 1):
-                raise self._ambiguous(path, name, Kind.RECORD_ATOM, Kind.RECORD)
-            return Kind.RECORD_ATOM
+                raise self._ambiguous(path, name, AxisKind.RECORD_ATOM, AxisKind.RECORD)
+            return AxisKind.RECORD_ATOM
         if conformers is not None and (
             varies(first) or (first.max() > 1 and _share_equal(first, conformers) > 0.5)
         ):
             # Most likely one record is faulty. To repeat the key for each sample would hide that.
             for record in differing(first, conformers)[:1]:
                 raise self.misfit(path, name, record, f"{conformers[record]} conformers or steps")
-        return Kind.RECORD
+        return AxisKind.RECORD
 
-    def _conformer_kind(self, path: str, name: str) -> Kind:
+    def _conformer_kind(self, path: str, name: str) -> AxisKind:
         sizes, atoms = self.sizes[path], self.atoms
         if atoms is None or sizes.shape[1] < 2:
-            return Kind.SYSTEM
+            return AxisKind.SYSTEM
         second = sizes[:, 1]
         if not agree(second, atoms):
             if varies(second) and _share_equal(second, atoms) > 0.5:
                 record = differing(second, atoms)[0]
                 raise self.misfit(path, name, record, f"{atoms[record]} atoms")
-            return Kind.SYSTEM
+            return AxisKind.SYSTEM
         if self._could_be_components(second, sizes.shape[1] == 2):
-            raise self._ambiguous(path, name, Kind.ATOM, Kind.SYSTEM)
-        return Kind.PAIR if sizes.shape[1] > 2 and agree(sizes[:, 2], atoms) else Kind.ATOM
+            raise self._ambiguous(path, name, AxisKind.ATOM, AxisKind.SYSTEM)
+        return AxisKind.PAIR if sizes.shape[1] > 2 and agree(sizes[:, 2], atoms) else AxisKind.ATOM
 
     @staticmethod
     def _could_be_components(sizes: Rows, is_last_axis: bool) -> bool:
         """Whether an axis may match the atoms by chance, as a dipole's does in a file of water."""
         return not varies(sizes) and sizes.max() in (_COMPONENTS if is_last_axis else (1, 3))
 
-    def _ambiguous(self, path: str, name: str, *kinds: Kind) -> SourceError:
+    def _ambiguous(self, path: str, name: str, *kinds: AxisKind) -> SourceError:
         record = int(self.sizes[path][:, 0].argmax())
         return SourceError(
             f"The kind of {name!r} is ambiguous: its shape, {self.shape(path, record)} in "

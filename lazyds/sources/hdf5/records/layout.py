@@ -10,17 +10,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazyds.model.arrays import PackedText, pack_text
+from lazyds.model.arrays import PackedTextColumn, pack_text
 from lazyds.model.column import TEXT, Array, Column
 from lazyds.model.runs import Rows, offsets_of
 from lazyds.model.table import RECORD, SAMPLE, Field, Ragged, Table
-from lazyds.sources.hdf5.records.columns import Held, Pieces, Place, Repeated, Stepped
+from lazyds.sources.hdf5.records.columns import (
+    HeldArray,
+    KeyLocation,
+    RecordColumn,
+    RepeatedColumn,
+    SteppedColumn,
+)
 from lazyds.sources.hdf5.records.survey import Survey
 from lazyds.sources.hdf5.records.variables import Variable
 from lazyds.storage.local import LocalFile
 
 
-class Runs(NamedTuple):
+class ConformerRuns(NamedTuple):
     """The samples, as runs of consecutive conformers. A record with gaps has several runs."""
 
     record: Rows
@@ -35,11 +41,11 @@ def dims_of(variable: Variable) -> list[str]:
 
 
 def lay_out(
-    survey: Survey, variables: Sequence[Variable], runs: Runs
+    survey: Survey, variables: Sequence[Variable], runs: ConformerRuns
 ) -> tuple[dict[str, Any], dict[str, Array]]:
     """The description, as JSON, and the arrays by name."""
     records, owners = np.unique(runs.record, return_inverse=True)
-    whole = Runs(records, np.zeros_like(records), np.ones_like(records))
+    whole = ConformerRuns(records, np.zeros_like(records), np.ones_like(records))
 
     def stepped(first: Rows, step: Rows | int) -> Array:
         table = np.zeros((3, len(first) + 1), np.int64)
@@ -80,8 +86,8 @@ def lay_out(
     return {"variables": described, "ragged": ragged}, arrays
 
 
-def _pieces(survey: Survey, variable: Variable, runs: Runs) -> tuple[Array, list[str]]:
-    """The table that `Pieces` reads, with a piece for each run, and the dtypes that it numbers."""
+def _pieces(survey: Survey, variable: Variable, runs: ConformerRuns) -> tuple[Array, list[str]]:
+    """What `RecordColumn` reads: a table with a piece for each run, and its dtypes in order."""
     key, records = variable.key, runs.record
     entries, rows = key.by_record(len(survey)), variable.rows[records]
     stored, numbers = np.unique([form.dtype.str for form in key.forms], return_inverse=True)
@@ -98,13 +104,13 @@ def _pieces(survey: Survey, variable: Variable, runs: Runs) -> tuple[Array, list
 
 
 def table_of(
-    description: dict[str, Any], load: Callable[[str], Held], files: Sequence[LocalFile]
+    description: dict[str, Any], load: Callable[[str], HeldArray], files: Sequence[LocalFile]
 ) -> Table:
     """The table that an index stands for. `load` gives its arrays by name."""
     held = functools.cache(load)
-    owners, fields = Stepped(held("owners")), {}
+    owners, fields = SteppedColumn(held("owners")), {}
     for number, each in enumerate(description["variables"]):
-        place = Place(
+        place = KeyLocation(
             bytes.fromhex(each["path"]),
             tuple(each["field"]),
             tuple(map(np.dtype, each["stored"])),
@@ -114,14 +120,14 @@ def table_of(
         )
         dtype = TEXT if each["dtype"] == "text" else np.dtype(each["dtype"])
         pieces, row_shape = held(f"pieces_{number}"), tuple(each["row_shape"])
-        column: Column = Pieces(dict(enumerate(files)), pieces, place, row_shape, dtype)
+        column: Column = RecordColumn(dict(enumerate(files)), pieces, place, row_shape, dtype)
         if each["is_repeated"]:
-            column = Repeated(column, owners)
+            column = RepeatedColumn(column, owners)
         fields[each["name"]] = Field(tuple(each["dims"]), column, dict(each["attrs"]))
-    names = PackedText(held("name_bytes"), held("name_bounds"))
-    fields[RECORD] = Field((SAMPLE,), Repeated(names, owners))
+    names = PackedTextColumn(held("name_bytes"), held("name_bounds"))
+    fields[RECORD] = Field((SAMPLE,), RepeatedColumn(names, owners))
     ragged = {
-        dim: Ragged(Stepped(held(f"start_{number}")), Stepped(held(f"count_{number}")))
+        dim: Ragged(SteppedColumn(held(f"start_{number}")), SteppedColumn(held(f"count_{number}")))
         for number, dim in enumerate(description["ragged"])
     }
     return Table(fields, ragged, description.get("attrs", {}))

@@ -15,7 +15,7 @@ Elements: TypeAlias = Sequence[Sequence[int]] | None
 _HEAVIEST_ELEMENT = 118
 
 
-class Kind(enum.StrEnum):
+class AxisKind(enum.StrEnum):
     """What an array's leading axes count, with C conformers and A atoms."""
 
     SYSTEM = "per_system"  # (C, ...)
@@ -26,11 +26,11 @@ class Kind(enum.StrEnum):
 
     @property
     def has_conformers(self) -> bool:
-        return self in (Kind.SYSTEM, Kind.ATOM, Kind.PAIR)
+        return self in (AxisKind.SYSTEM, AxisKind.ATOM, AxisKind.PAIR)
 
 
 @dataclass(frozen=True)
-class Options:
+class RecordOptions:
     """All that decides the index, besides the files. Every field is a JSON value.
 
     Attributes:
@@ -50,7 +50,7 @@ class Options:
         check_choice("on_nan", self.on_nan, ("keep", "skip", "raise"))
         if self.kinds is not None:
             for kind in self.kinds.values() if isinstance(self.kinds, dict) else [self.kinds]:
-                check_choice("A kind", kind, [each.value for each in Kind])
+                check_choice("A kind", kind, [each.value for each in AxisKind])
 
 
 def element_rules(elements: Iterable[Iterable[int]] | None) -> list[list[int]]:

@@ -1,7 +1,7 @@
 """The `Records` source."""
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, asdict, dataclass, replace
+from dataclasses import KW_ONLY, asdict, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -17,13 +17,13 @@ from lazyds.sources.hdf5.handles import find_files, opened
 from lazyds.sources.hdf5.names import Keys, paths_by_name
 from lazyds.sources.hdf5.records import index
 from lazyds.sources.hdf5.records.layout import table_of
-from lazyds.sources.hdf5.records.options import Elements, Kinds, Options, element_rules
-from lazyds.sources.options import describe, frozen_names, group_path
+from lazyds.sources.hdf5.records.options import Elements, Kinds, RecordOptions, element_rules
+from lazyds.sources.options import freeze_options, frozen_names, group_path, source_class
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.storage.local import LocalFile
 
 
-@dataclass(frozen=True, repr=False)
+@source_class
 class Records:
     """HDF5 files with one group per record, such as a molecule or an episode.
 
@@ -58,17 +58,8 @@ class Records:
     elements: Elements = None
 
     def __post_init__(self) -> None:
-        # Copies, so that a later edit of the caller's list or dict does not change the source.
-        copies: dict[str, Any] = {
-            "path": freeze_paths(self.path),
-            "elements": tuple(map(tuple, element_rules(self.elements))) or None,
-            "keys": frozen_names("keys", self.keys),
-        }
-        for name in ("kinds", "checksum", "unpacked_checksum"):
-            if isinstance(getattr(self, name), Mapping):
-                copies[name] = dict(getattr(self, name))
-        for name, value in copies.items():
-            object.__setattr__(self, name, value)
+        keys, rules = frozen_names("keys", self.keys), element_rules(self.elements)
+        freeze_options(self, path=freeze_paths(self.path), keys=keys, elements=rules or None)
         self._options()
 
     def identify(self, workspace: Workspace) -> Identity:
@@ -92,19 +83,13 @@ class Records:
             warn(f"{index.label_of(files)}: {report}")
         return replace(table, attrs={**_file_attrs(files, options.group), **table.attrs})
 
-    def _options(self) -> Options:
+    def _options(self) -> RecordOptions:
         kinds = dict(self.kinds) or None if isinstance(self.kinds, Mapping) else self.kinds
         group = group_path(self.group)
         rules = element_rules(self.elements)
         paths = paths_by_name(self.keys)
         keys = paths and {name: path.strip("/") for name, path in paths.items()}
-        return Options(keys, group, kinds, self.on_missing, self.on_nan, rules)
-
-    def __hash__(self) -> int:
-        return hash((self.path, self.group))
-
-    def __repr__(self) -> str:
-        return describe(self)
+        return RecordOptions(keys, group, kinds, self.on_missing, self.on_nan, rules)
 
 
 def _file_attrs(files: list[LocalFile], group: str) -> dict[str, Any]:

@@ -19,7 +19,12 @@ from lazyds.progress import progress
 from lazyds.sources.hdf5.attrs import read_attrs
 from lazyds.sources.hdf5.handles import opened, unreadable
 from lazyds.sources.hdf5.names import name_text
-from lazyds.sources.hdf5.records.groups import Members, attr_names, link_names, small_metadata_cache
+from lazyds.sources.hdf5.records.groups import (
+    GroupOpener,
+    attr_names,
+    link_names,
+    small_metadata_cache,
+)
 from lazyds.sources.hdf5.records.keys import (
     ATOMIC_NUMBERS,
     IN_ATTR,
@@ -30,7 +35,7 @@ from lazyds.sources.hdf5.records.keys import (
     Key,
     plain_leaves,
 )
-from lazyds.sources.hdf5.records.options import Options
+from lazyds.sources.hdf5.records.options import RecordOptions
 from lazyds.sources.hdf5.types import is_verbatim
 from lazyds.storage.local import LocalFile
 
@@ -69,30 +74,34 @@ class Survey:
         """All the keys of one record, asked for or not."""
         file, at = self.files[self.file_of[record]], self.groups[record]
         with opened(file) as handle:
-            paths = [path for path, _ in Members(handle, file.label).all(handle[at].id, at + b"/")]
+            paths = [
+                path for path, _ in GroupOpener(handle, file.label).all(handle[at].id, at + b"/")
+            ]
         return [name_text(path) for path in paths if path not in _BOOKKEEPING]
 
 
-def survey_files(files: Sequence[LocalFile], options: Options) -> Survey:
+def survey_files(files: Sequence[LocalFile], options: RecordOptions) -> Survey:
     """Walk the records of each file in the order of their names."""
     survey = Survey(files)
     for number, file in enumerate(files):
         with opened(file) as handle:
             try:
-                _Walk(survey, number, handle, options).run()
+                _RecordWalk(survey, number, handle, options).run()
             except KeyError as error:
                 # What h5py raises for a damaged header.
                 raise unreadable(file, error) from error
     return survey
 
 
-class _Walk:
+class _RecordWalk:
     """The pass over one file."""
 
-    def __init__(self, survey: Survey, number: int, handle: h5py.File, options: Options) -> None:
+    def __init__(
+        self, survey: Survey, number: int, handle: h5py.File, options: RecordOptions
+    ) -> None:
         self.survey, self.number, self.handle = survey, number, handle
         self.label = survey.files[number].label
-        self.members = Members(handle, self.label)
+        self.members = GroupOpener(handle, self.label)
         self.parent = options.group
         self.wanted = options.keys and {path.encode() for path in options.keys.values()}
         self.userblock = handle.userblock_size

@@ -12,11 +12,11 @@ from lazyds.model.column import TEXT
 from lazyds.model.runs import Rows
 from lazyds.sources.hdf5.records.keys import Form, Key, plain_leaves
 from lazyds.sources.hdf5.records.kinds import Axes, agree, differing, varies
-from lazyds.sources.hdf5.records.options import Kind
+from lazyds.sources.hdf5.records.options import AxisKind
 from lazyds.sources.hdf5.types import Leaf
 
 ATOM, RECORD_ATOM, ATOM_PAIR = "atom", "record_atom", "atom_pair"
-_ATOM_AXES = {Kind.ATOM: 1, Kind.PAIR: 2, Kind.RECORD_ATOM: 1}
+_ATOM_AXES = {AxisKind.ATOM: 1, AxisKind.PAIR: 2, AxisKind.RECORD_ATOM: 1}
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Variable:
     attrs: dict[str, Any]
 
 
-def variables_of(axes: Axes, path: str, name: str, kept: Rows) -> Iterator[Variable]:
+def key_variables(axes: Axes, path: str, name: str, kept: Rows) -> Iterator[Variable]:
     """The variables that a key gives, once it is seen to be alike in all the `kept` records."""
     key = axes.survey.keys[path]
     used, first = np.unique(key.by_record(len(axes.survey)).form[kept], return_index=True)
@@ -60,20 +60,22 @@ def variables_of(axes: Axes, path: str, name: str, kept: Rows) -> Iterator[Varia
     sizes = [inner[kept, axis].max() for axis in range(ragged, inner.shape[1])]
     row_shape = tuple(int(n if n >= 0 else inner[:, ragged + i].max()) for i, n in enumerate(sizes))
     # modelforge calls metadata "dimensionless" where it was given no units, which is no claim.
-    stated = [each for each in forms if key.tag != Kind.RECORD or each[1].units != "dimensionless"]
+    stated = [
+        each for each in forms if key.tag != AxisKind.RECORD or each[1].units != "dimensionless"
+    ]
     which = "units_where_stated" if 0 < len(stated) < len(forms) else "units"
     attrs = {which: _units(name, stated or forms), "property_type": key.property_type}
     attrs = {attr: value for attr, value in attrs.items() if value is not None}
     dim = _dimension(axes, name, kind, ragged, inner[kept], kept)
     for leaf in _promoted(name, forms):
         # SPICE wraps each SMILES string in a list of one.
-        lone_text = leaf.dtype == TEXT and kind == Kind.RECORD and math.prod(row_shape) == 1
+        lone_text = leaf.dtype == TEXT and kind == AxisKind.RECORD and math.prod(row_shape) == 1
         full_name = ".".join((name, *leaf.field)).replace("/", ".")
         shape = () if lone_text else row_shape
         yield Variable(full_name, key, leaf, kind.has_conformers, dim, rows, shape, attrs)
 
 
-def _check_counts(axes: Axes, path: str, name: str, kind: Kind, kept: Rows) -> None:
+def _check_counts(axes: Axes, path: str, name: str, kind: AxisKind, kept: Rows) -> None:
     expected = [(axes.conformers, "conformers or steps")] * kind.has_conformers
     expected += [(axes.atoms, "atoms")] * _ATOM_AXES.get(kind, 0)
     sizes = axes.sizes[path]
@@ -88,7 +90,7 @@ def _check_counts(axes: Axes, path: str, name: str, kind: Kind, kept: Rows) -> N
             raise axes.misfit(path, name, record, f"{counts[record]} {what}")
 
 
-def _ragged_axes(axes: Axes, path: str, name: str, kind: Kind, inner: Rows, kept: Rows) -> int:
+def _ragged_axes(axes: Axes, path: str, name: str, kind: AxisKind, inner: Rows, kept: Rows) -> int:
     """How many of the axes after the conformers' are flattened into the ragged dimension."""
     stated = _ATOM_AXES.get(kind, 0)
     varying = [axis for axis in range(inner.shape[1]) if varies(inner[:, axis])]
@@ -110,7 +112,7 @@ def _ragged_axes(axes: Axes, path: str, name: str, kind: Kind, inner: Rows, kept
 
 
 def _dimension(
-    axes: Axes, name: str, kind: Kind, ragged: int, inner: Rows, kept: Rows
+    axes: Axes, name: str, kind: AxisKind, ragged: int, inner: Rows, kept: Rows
 ) -> str | None:
     if not ragged:
         return None

@@ -68,6 +68,7 @@ def test_the_user_may_write_after_a_read_and_old_views_refuse(path):
     "options",
     [{"mode": "r"}, {"mode": "r+"}, {"locking": False}, {"locking": True}, {"swmr": True}],
 )
+@pytest.mark.slow
 def test_a_file_that_the_user_has_open(path, options):
     with h5py.File(path, **options) as file:
         dataset = file["x"]
@@ -93,6 +94,7 @@ def test_a_file_that_another_process_has_locked(path):
         holder.communicate(b"\n")
 
 
+@pytest.mark.slow
 def test_rerunning_a_cell_leaks_nothing(path):
     before, kept = open_files(), []
     for _ in range(50):

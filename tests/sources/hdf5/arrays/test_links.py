@@ -50,6 +50,7 @@ def linked(request, tmp_path):
     return main, part, rewrite
 
 
+@pytest.mark.slow
 def test_an_edit_to_a_linked_file_is_a_new_cache(linked):
     main, _, rewrite = linked
     view, first = lazyds.open(HDF5(main)), lazyds.materialize(HDF5(main))
@@ -98,6 +99,7 @@ def test_a_declared_checksum_outlives_the_files(linked):
     assert lazyds.materialize(source).encoding["source"] == place
 
 
+@pytest.mark.slow
 def test_a_declared_checksum_does_not_vouch_for_linked_files(linked):
     main, _, rewrite = linked
     source = declared(main)

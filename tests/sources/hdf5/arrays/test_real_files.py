@@ -66,6 +66,7 @@ def test_each_file_is_tested(folder):
 
 
 @pytest.mark.parametrize("name", [*WHOLE, *WARNED])
+@pytest.mark.slow
 def test_opens_and_materializes_with_h5pys_values(folder, name):
     source, expected = lazyds.HDF5(folder / name), expected_of(folder / name)
     routes = []
@@ -83,6 +84,7 @@ def test_opens_and_materializes_with_h5pys_values(folder, name):
 
 
 @pytest.mark.parametrize("name", AMBIGUOUS)
+@pytest.mark.slow
 def test_an_ambiguous_file_suggests_keys_that_work(folder, name):
     with pytest.raises(lazyds.SourceError, match="unequal lengths") as caught:
         lazyds.open(lazyds.HDF5(folder / name))

@@ -61,6 +61,7 @@ def check_reads(path):
 
 @pytest.mark.parametrize("userblock", [None, 1024])
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
 def test_layouts_and_dtypes(tmp_path, layout, userblock):
     libver = "latest" if userblock else "earliest"
     with h5py.File(tmp_path / "a.h5", "w", userblock_size=userblock, libver=libver) as file:
@@ -82,6 +83,7 @@ def test_layouts_and_dtypes(tmp_path, layout, userblock):
         {"chunks": (40, 2, 1400), "compression": "lzf"},
     ],
 )
+@pytest.mark.slow
 def test_wide_rows(tmp_path, options):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         for name, dtype in {"x": ">i4", "y": "u1", "z": [("a", "u1"), ("b", "i2")]}.items():
@@ -171,6 +173,7 @@ def test_text_that_is_not_utf8_is_named(tmp_path):
 
 @pytest.mark.parametrize("dtype", ["u1", "<f4", ">i4"])
 @pytest.mark.parametrize("options", [{}, {"chunks": (4,)}, {"chunks": (4,), "compression": "gzip"}])
+@pytest.mark.slow
 def test_variable_length_rows_are_ragged(tmp_path, options, dtype):
     rows = [np.arange(n % 5, dtype=dtype) + n for n in range(22)]
     for name, part in (("a.h5", rows[:9]), ("b.h5", rows[9:])):
@@ -279,6 +282,7 @@ def noise(tmp_path):
 
 @pytest.mark.parametrize("chunks", [(100, 4096), (100, 512)])
 @pytest.mark.parametrize("compression", ["lzf", "gzip"])
+@pytest.mark.slow
 def test_a_shuffled_batch_decodes_each_chunk_once(noise, chunks, compression):
     ds, values = noise(chunks=chunks, compression=compression)
     reader, rows = column(ds, "x"), np.random.default_rng(1).integers(500, 1500, 256)

@@ -19,6 +19,7 @@ def test_ragged_arrays_round_trip_and_open_in_stock_xarray(tmp_path):
     assert_samples(xr.open_zarr(cached.encoding["source"]), "points", arrays)
 
 
+@pytest.mark.slow
 def test_many_records_make_few_files(tmp_path):
     path = write(tmp_path / "a.h5", {f"{i:04}": {"v": np.arange(i % 7)} for i in range(1000)})
     cached = lazyds.materialize(lazyds.Records(path))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import lazyds
 from lazyds import LazydsWarning, SourceError
-from lazyds.sources.hdf5.records import filters
+from lazyds.sources.hdf5.records import index as filters
 from tests.sources.hdf5.records.files import (
     Stored,
     assert_samples,
@@ -91,6 +91,7 @@ def test_nan_in_a_record_that_is_one_sample(tmp_path):
     st.sampled_from([None, {"compression": "gzip"}]),
 )
 @pytest.mark.filterwarnings("ignore::lazyds.LazydsWarning")
+@pytest.mark.slow
 def test_any_pattern_of_nan(tmp_path_factory, spoiled, storage):
     records = {"z": molecule([1], 1)}
     for number, flags in enumerate(spoiled):

@@ -46,6 +46,7 @@ def test_grouped(shared_data):
     assert ds.temperature.attrs == {"units_where_stated": "kelvin", "property_type": "meta_data"}
 
 
+@pytest.mark.slow
 def test_raw_spice(shared_data):
     path = shared_data / "hdf5" / "modelforge_spice_n2.hdf5"
     with pytest.raises(lazyds.SourceError, match=r"'mbis_charges' is missing from 1 of 2"):

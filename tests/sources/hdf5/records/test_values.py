@@ -40,6 +40,7 @@ def one_key(path, *values, **options):
         ([np.array([2**60, 1]), np.array([0.5])], "f8"),
     ],
 )
+@pytest.mark.slow
 def test_dtypes_are_promoted(tmp_path, values, dtype):
     ds = load(one_key(tmp_path / "a.h5", *values))
     assert ds.v.dtype == np.dtype(dtype)
@@ -154,6 +155,7 @@ def test_the_index_is_made_once_for_a_file(tmp_path, monkeypatch):
     assert load(path).v.values.tolist() == [1, 5]
 
 
+@pytest.mark.slow
 def test_columns_pickle_small_and_serve_threads(tmp_path):
     values = [np.full(i % 5, i) for i in range(600)]
     path = write(tmp_path / "a.h5", {f"{i:03}": {"v": v} for i, v in enumerate(values)})
