@@ -1,15 +1,32 @@
 """Work that runs ahead of its use, on the cores that this process may use."""
 
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from lazyds.progress import progress
 
 T = TypeVar("T")
+
+if TYPE_CHECKING or sys.version_info >= (3, 12):
+    from functools import cached_property as cached_property  # noqa: TID251
+else:
+
+    class cached_property:
+        """Python 3.11's has one lock for all instances, which a fork can copy held."""
+
+        def __init__(self, compute: Callable[[object], object]) -> None:
+            self.compute, self.__doc__ = compute, compute.__doc__
+
+        def __get__(self, instance: object, owner: type | None = None) -> object:
+            if instance is None:
+                return self
+            # Of two threads that race, both get the first one's value.
+            return vars(instance).setdefault(self.compute.__name__, self.compute(instance))
 
 
 def usable_cores(most: int | None = None) -> int:

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import xarray as xr
@@ -25,6 +24,7 @@ from lazyds.sources.detect import SOURCE_SUFFIX, detect
 from lazyds.storage.remote import open_store
 from lazyds.storage.stages import MARKER
 from lazyds.storage.urls import PathLike, StorageOptions, is_url, normalize
+from lazyds.threads import cached_property
 
 Openable: TypeAlias = Source | PathLike | list[str] | list[os.PathLike[str]]
 

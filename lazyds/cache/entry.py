@@ -5,7 +5,6 @@ import re
 import time
 import uuid
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from lazyds.cache.format.metadata import FORMAT, METADATA
@@ -13,6 +12,7 @@ from lazyds.cache.read.finished_build import FinishedBuild
 from lazyds.digests import digest_json
 from lazyds.storage.store import Store, write
 from lazyds.storage.urls import slug
+from lazyds.threads import cached_property
 
 POINTER = "current.json"
 FOLDER_NAME = re.compile(r"(?P<name>.+)-(?P<key>[0-9a-f]{32})")

@@ -1,7 +1,6 @@
 """Columns for variables that lazyds cannot read directly: edited ones, and other libraries'."""
 
 import datetime
-from functools import cached_property
 from typing import Any
 
 import cloudpickle
@@ -13,6 +12,7 @@ from dask.base import optimize
 from lazyds.errors import DatasetError
 from lazyds.model.column import TEXT, Array, Column
 from lazyds.model.runs import Rows
+from lazyds.threads import cached_property
 
 
 def plain_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -47,7 +47,7 @@ def members_of(kind: type) -> dict[str, Any]:
     """A class's own methods and constants, without Python's bookkeeping."""
     found = {}
     for name, member in vars(kind).items():
-        if isinstance(member, functools.cached_property | functools.singledispatchmethod):
+        if isinstance(member, functools.cached_property | functools.singledispatchmethod):  # noqa: TID251
             member = member.func
         elif isinstance(member, property):
             member = member.fget

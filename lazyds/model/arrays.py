@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from lazyds.errors import CacheError
 from lazyds.model.column import TEXT, Array, Column
 from lazyds.model.provenance import Provenance
 from lazyds.model.runs import Rows, offsets_of
+from lazyds.threads import cached_property
 
 
 class MemoryColumn(Column):

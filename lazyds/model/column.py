@@ -4,7 +4,6 @@ import copy
 import math
 import uuid
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from lazyds.digests import digest_arrays
 from lazyds.model.provenance import KnownRoot, Provenance, Root
 from lazyds.model.runs import Rows, expand_runs, merge_runs, offsets_of
+from lazyds.threads import cached_property
 
 Array: TypeAlias = NDArray[Any]
 # The dtype that stock xarray gives Zarr's `string` type.

@@ -1,7 +1,6 @@
 """Columns that rearrange other columns, and copy nothing until they are read."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from lazyds.digests import digest_arrays
 from lazyds.model.column import Array, Column, ColumnView, RowsView, RunColumn
 from lazyds.model.provenance import Provenance, Root
 from lazyds.model.runs import Rows, cut_runs, expand_runs, group_by, merge_runs, offsets_of
+from lazyds.threads import cached_property
 
 
 class RootedView(ColumnView):

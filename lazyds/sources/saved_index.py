@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +10,7 @@ import numpy as np
 from lazyds.fetch.workspace import Workspace
 from lazyds.model.arrays import NpyColumn, reading_index
 from lazyds.model.column import Array
+from lazyds.threads import cached_property
 
 
 class SavedIndex:

@@ -3,7 +3,6 @@
 import itertools
 from collections import UserList
 from collections.abc import Collection, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from lazyds.errors import DatasetError
 from lazyds.model.batches import companion_names
 from lazyds.model.runs import Rows, offsets_of
+from lazyds.threads import cached_property
 
 
 class Item(dict[str, Any]):

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 
 from lazyds.model.column import TEXT
+from lazyds.threads import cached_property
 
 Compression: TypeAlias = Literal["zstd"] | None
 

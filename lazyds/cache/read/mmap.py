@@ -10,7 +10,6 @@ import os
 import sys
 import weakref
 from collections.abc import Iterator
-from functools import cached_property
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -23,6 +22,7 @@ from lazyds.cache.read.ranges import RangeReadColumn
 from lazyds.model.column import Array
 from lazyds.model.runs import Rows, cut_runs, offsets_of
 from lazyds.storage.store import LocalStore
+from lazyds.threads import cached_property
 
 # For runs past this length, a Python loop costs little beside the copying.
 _LOOP_ROWS = 64

@@ -21,7 +21,7 @@ from lazyds.model.batches import Batch
 from lazyds.model.draws import Seeds
 from lazyds.model.runs import Rows
 from lazyds.model.table import Table
-from lazyds.threads import usable_cores
+from lazyds.threads import cached_property, usable_cores
 from lazyds.torch.collation import collate
 from lazyds.torch.items import Augment, ByValue, Decode, ItemBuilder, Transform, adapted_table
 from lazyds.torch.memory import held_in_memory, recycle_batches
@@ -275,7 +275,7 @@ class StreamDataset(IterableDataset[Any]):
         self._data = self._data or _identify(self._table)
         return self._data
 
-    @functools.cached_property
+    @cached_property
     def _order(self) -> dict[str, Any]:
         each = self._sampling
         return {

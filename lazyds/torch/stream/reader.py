@@ -14,7 +14,7 @@ from lazyds.model.column import SLAB_BYTES
 from lazyds.model.draws import Seeds
 from lazyds.model.runs import Rows
 from lazyds.model.table import Table
-from lazyds.threads import read_ahead
+from lazyds.threads import cached_property, read_ahead
 from lazyds.torch.stream.order import EpochOrder, sample_bytes
 from lazyds.torch.stream.position import RankShard
 from lazyds.views.selection import select_rows
@@ -167,7 +167,7 @@ class EpochReader:
         ranks, places = np.unique(self._stored_ranks[rows], return_inverse=True)
         return order[ranks], places
 
-    @functools.cached_property
+    @cached_property
     def _stored_ranks(self) -> Rows:
         assert self.epoch.sampling.stored_order is not None
         return np.argsort(self.epoch.sampling.stored_order)
