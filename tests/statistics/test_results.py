@@ -191,7 +191,7 @@ def test_only_running_a_network_needs_torch():
 import sys
 sys.modules["torch"] = None
 import numpy, xarray
-from lazyds.statistics import channel_stats, moments
+from lazyds import channel_stats, moments
 ds = xarray.Dataset({"image": (("sample", "y", "x"), numpy.full((2, 4, 4), 51, "uint8"))})
 print(*channel_stats(ds).mean)
 moments(ds)

@@ -82,7 +82,7 @@ def test_a_stopped_build_on_s3_resumes(s3, tmp_path, monkeypatch, caplog):
 
     source = numbered(tmp_path / "a.h5")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(build, "describe", lambda *args: 1 / 0)
+        patch.setattr(build, "metadata_files", lambda *args: 1 / 0)
         lazyds.materialize(source, **s3[1])
     caplog.set_level(logging.INFO, "lazyds")
     assert lazyds.materialize(source, **s3[1]).id.values.tolist() == list(range(100))
