@@ -1,9 +1,13 @@
 """`open`: from a source, a cache or a bare path to a lazy dataset."""
 
+import contextlib
+import hashlib
 import os
+import uuid
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import cloudpickle
 import xarray as xr
 from dask.utils import parse_bytes
 
@@ -137,8 +141,18 @@ def read_source(source: Source, workspace: Workspace) -> Table:
         if workspace.seen or workspace.witnessed
         else source_recipe(source, workspace).key
     )
-    token = digest_json([repr(source), state])
+    token = digest_json([_state_of(source), state])
     return table.rooted(SourceRoot(token, source, workspace, schema_of(table)))
+
+
+def _state_of(source: Source) -> str:
+    """What tells a source from others, short of hashing its files."""
+    if type(source).__module__.startswith("lazyds."):
+        return repr(source)
+    # Another's repr may leave out or round its options, as NumPy's does.
+    with contextlib.suppress(Exception):
+        return hashlib.sha256(cloudpickle.dumps(source)).hexdigest()
+    return uuid.uuid4().hex
 
 
 def open_build(

@@ -1,22 +1,23 @@
 """What goes into the key of a source's cache, and of a derived dataset's."""
 
-import graphlib
+import re
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dask.utils import key_split
-
 from lazyds.cache.entry import Recipe
 from lazyds.cache.format.attrs import plain, tagged
-from lazyds.convert.columns import DaskColumn
+from lazyds.cache.lineage import lineage_of, parents_of
 from lazyds.digests import digest_json
 from lazyds.fetch.workspace import FileDigest, Workspace
 from lazyds.fingerprint.hashing import Fingerprinter, UnidentifiedError
-from lazyds.model.provenance import Root
+from lazyds.fingerprint.indirect import indirect_inputs
 from lazyds.model.table import Table
 from lazyds.source_protocol import Source
+
+# The names that lazyds itself puts among the options. A source's own get a prefix.
+_RESERVED = re.compile(r"(source\.)*(source|version|compression|shard_bytes)")
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,14 @@ def source_recipe(source: Source, workspace: Workspace) -> Recipe:
     """The recipe for a source, without the options of `materialize`."""
     identity = source.identify(workspace)
     keys = identity.keys
+    options = {
+        f"source.{name}" if _RESERVED.fullmatch(name) else name: value
+        for name, value in plain(identity.options).items()
+    }
     parts: dict[str, Any] = {
         "content": [file.checksum for file in identity.files],
         "keys": dict(keys) if isinstance(keys, Mapping) else keys and sorted(set(keys)),
-        "options": {"source": type(source).__name__, **plain(identity.options)},
+        "options": {"source": type(source).__name__, **options},
     }
     if identity.revision != 1:
         parts["revision"] = identity.revision
@@ -72,46 +77,29 @@ def derive(table: Table, workspace: Workspace, *, versioned: bool) -> Derivation
             digests[name] = printer.of(column)
         except UnidentifiedError as error:
             digests[name], unidentified = uuid.uuid4().hex, error
-    parents = _parents(printer.roots)
+    try:
+        indirect, reads_files = indirect_inputs(printer)
+    except UnidentifiedError as error:
+        indirect, reads_files, unidentified = [uuid.uuid4().hex], True, error
+    parents = parents_of(printer.roots.values())
     parts = {
-        "content": sorted({parent.get("checksum", parent["key"]) for parent in parents}),
+        "content": sorted({str(parent.get("checksum", parent["key"])) for parent in parents}),
         "keys": sorted(table.fields),
         "options": {},
-        "computation": digest_json([digests, schema_of(table)]),
+        "computation": digest_json([digests, schema_of(table), *indirect]),
     }
     sources = {digest_json(each): each for parent in parents for each in parent["sources"]}
-    lineage = {
-        "parents": parents,
-        "operations": {name: _operations(each.column) for name, each in table.fields.items()},
-        "functions": sorted(printer.user_code),
-    }
+    lineage = lineage_of(table, parents, printer.user_code)
     name = parents[0]["name"].removesuffix("_derived") + "_derived" if parents else "dataset"
     recipe = Recipe(name, parts, list(sources.values()), lineage)
-    return Derivation(recipe, unidentified, bool(printer.user_code) and not versioned)
+    return Derivation(
+        recipe, unidentified, not versioned and (reads_files or bool(printer.user_code))
+    )
 
 
 def file_checksum(workspace: Workspace, path: str) -> str:
     (file,) = workspace.find(path)
     return workspace.digest(file).checksum
-
-
-def _parents(roots: Mapping[str, Root]) -> list[dict[str, Any]]:
-    described = (root.lineage() for root in roots.values())
-    return list({each["key"]: each for each in described if each}.values())
-
-
-def _operations(column: Any) -> list[str]:
-    """The steps that made a variable, for people to read."""
-    if isinstance(column, DaskColumn):
-        needs = getattr(column.array.dask, "dependencies", {})
-        ordered = graphlib.TopologicalSorter({k: sorted(needs[k]) for k in sorted(needs)})
-        steps = map(key_split, ordered.static_order())
-        return list(dict.fromkeys("read" if step == "lazyds" else step for step in steps))
-    steps_back, node = [], column.provenance
-    while isinstance(node, tuple) and isinstance(node[0], str):
-        steps_back.append("concat" if node[0] == "joined" else "select")
-        node = node[1]
-    return ["read", *reversed(steps_back)]
 
 
 def _attrs(attrs: Mapping[str, Any]) -> dict[str, Any]:

@@ -123,6 +123,6 @@ def _lineage(lineage: dict[str, Any] | None) -> Iterator[str]:
         )
         if lineage["functions"]:
             yield f"with {', '.join(lineage['functions'])}"
-        for parent in lineage["parents"]:
+        for parent in (*lineage["parents"], *lineage.get("ancestors", ())):
             yield f"from {parent['kind']} {parent['name']} (key {parent['key']})"
             yield from (f"  {line}" for line in _lineage(parent.get("lineage")))

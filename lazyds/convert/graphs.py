@@ -1,26 +1,78 @@
 """Dask graphs in one plain form, and under names that nothing else has."""
 
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import dask.array as da
+from dask.highlevelgraph import MaterializedLayer
 from dask.task_spec import Alias, DataNode, GraphNode, List, Task, TaskRef
 
 Graph: TypeAlias = dict[Any, Any]
 
 
-def graph_of(array: da.Array) -> Graph:
-    """The nodes that an array needs. Results that a cluster holds stay as the futures they are."""
-    whole = dict(array.__dask_graph__())
-    needed: Graph = {}
-    pending = block_keys(array)
+class LayerGroup:
+    """The layers of arrays that agree on what each name means, each turned into nodes once."""
+
+    def __init__(self) -> None:
+        self.layers: dict[str, Any] = {}
+        self.entries: Graph = {}
+        self.annotations: dict[Any, dict[str, Any]] = {}
+        self.suffix = uuid.uuid4().hex
+
+    def nodes(self, array: da.Array, known: Container[Any]) -> Graph:
+        """The nodes that an array needs beyond those `known`. Futures stay as they are."""
+        return needed(self.entries, block_keys(array), known)
+
+
+def group_of(array: da.Array, groups: list[LayerGroup]) -> LayerGroup:
+    """The first of some groups that an array fits, or else a new one. Its layers are added."""
+    layers = getattr(array.dask, "layers", {array.name: array.dask})
+    for group in groups:
+        new = layers.keys() - group.layers.keys()
+        if all(group.layers.get(name, layer) is layer for name, layer in layers.items()):
+            break
+    else:
+        groups.append(group := LayerGroup())
+        new = layers.keys()
+    for name in (name for name in layers if name in new) if new else ():
+        group.layers[name] = layer = layers[name]
+        group.entries.update(layer.items())
+        if notes := getattr(layer, "annotations", None):
+            for key in layer:
+                group.annotations[key] = {n: v(key) if callable(v) else v for n, v in notes.items()}
+    return group
+
+
+def needed(entries: Graph, keys: Iterable[Any], known: Container[Any] = ()) -> Graph:
+    """The nodes that some keys need, up to those that are `known`."""
+    found: Graph = {}
+    pending = list(keys)
     while pending:
         key = pending.pop()
-        if key not in needed and key in whole:
-            needed[key] = node = _node(key, whole[key], whole)
+        if key not in found and key not in known and key in entries:
+            found[key] = node = _node(key, entries[key], entries)
             pending += node.dependencies if isinstance(node, GraphNode) else ()
-    return needed
+    return found
+
+
+class AnnotatedGraph(Graph):
+    """Nodes, and what `dask.annotate` said of each, such as the resources that it needs."""
+
+    def __init__(self, nodes: Graph, annotations: Mapping[Any, dict[str, Any]]) -> None:
+        super().__init__(nodes)
+        self.annotations = dict(annotations)
+
+    def layers(self, name: str) -> dict[str, Any]:
+        """The nodes as dask's layers, one for each way of being annotated."""
+        alike: dict[str, tuple[Any, Graph]] = {"None": (None, {})}
+        for key, node in self.items():
+            notes = self.annotations.get(key)
+            alike.setdefault(repr(notes), (notes, {}))[1][key] = node
+        return {
+            f"{name}-{number}" if number else name: MaterializedLayer(nodes, annotations=notes)
+            for number, (notes, nodes) in enumerate(alike.values())
+        }
 
 
 def block_keys(array: da.Array) -> list[Any]:
@@ -31,26 +83,24 @@ def block_keys(array: da.Array) -> list[Any]:
     return list(keys)
 
 
-def merged(arrays: Mapping[str, da.Array]) -> tuple[Graph, dict[str, str]]:
+def merged(arrays: Mapping[str, da.Array]) -> tuple[AnnotatedGraph, dict[str, str]]:
     """One graph for several arrays, and what each array's blocks are called in it.
 
     Dask's names cannot be trusted: `xarray.map_blocks` gives different functions the same one.
     Every key is therefore renamed, so that no result that a cluster holds is taken for ours, and
     arrays share work only where they hold the very same layers.
     """
-    groups: list[tuple[str, dict[str, object]]] = []
-    graph: Graph = {}
-    names = {}
+    groups: list[LayerGroup] = []
+    renamed: dict[str, dict[Any, Any]] = {}
+    graph, names = AnnotatedGraph({}, {}), {}
     for name, array in arrays.items():
-        layers = getattr(array.dask, "layers", {array.name: array.dask})
-        for suffix, held in groups:  # noqa: B007
-            if all(held.get(each, layer) is layer for each, layer in layers.items()):
-                break
-        else:
-            groups.append((suffix := uuid.uuid4().hex, held := {}))
-        held.update(layers)
-        own = graph_of(array)
-        new = {key: _renamed(key, suffix) for key in own}
+        group = group_of(array, groups)
+        suffix, new = group.suffix, renamed.setdefault(group.suffix, {})
+        own = group.nodes(array, new)
+        new.update({key: _renamed(key, suffix) for key in own})
+        graph.annotations.update(
+            {new[k]: group.annotations[k] for k in own if k in group.annotations}
+        )
         for key, node in own.items():
             if isinstance(node, GraphNode):
                 changes = {each: new[each] for each in node.dependencies if each in new}

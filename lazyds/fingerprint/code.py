@@ -1,15 +1,25 @@
 """What functions, classes and objects refer to, and whose code they are."""
 
+import contextlib
 import dis
 import functools
+import os
 import sys
+import sysconfig
 import types
 from collections.abc import Iterator
+from pathlib import PurePath
 from typing import Any
 
 # Code that users do not edit, and that gives the same values in every version that matters.
-_TRUSTED = {"numpy", "dask", "distributed", "xarray", "pandas", "toolz", "cytoolz", "tlz", "lazyds"}
-_TRUSTED |= sys.stdlib_module_names
+# lazyds imports the first few, so no module of a user's can have taken their names.
+_IMPORTED = {"numpy", "dask", "xarray", "pandas", "lazyds"}
+_OPTIONAL = {"distributed", "toolz", "cytoolz", "tlz"}
+_STANDARD_FOLDERS = (
+    os.path.join(os.path.realpath(os.path.dirname(dis.__file__)), ""),
+    os.path.join(os.path.realpath(sysconfig.get_config_var("DESTSHARED") or dis.__file__), ""),
+    os.path.join(os.path.realpath(sys.base_exec_prefix), "DLLs", ""),
+)
 
 
 def module_of(value: Any) -> str:
@@ -30,13 +40,37 @@ def is_named(function: types.FunctionType) -> bool:
 
 
 def is_trusted(value: Any) -> bool:
-    return module_of(value).partition(".")[0] in _TRUSTED
+    """Whether code is Python's or an array library's. A user's module may have such a name."""
+    package, file = module_of(value).partition(".")[0], _file_of(value)
+    if package in sys.stdlib_module_names:
+        return file is None or _is_standard(file)
+    return package in _IMPORTED or (package in _OPTIONAL and (not file or is_installed(file)))
 
 
 def is_library(value: Any) -> bool:
     """Whether code is a library's. Following all that a library refers to would never end."""
-    file = getattr(sys.modules.get(module_of(value)), "__file__", "")
-    return is_trusted(value) or "-packages" in str(file)
+    return is_trusted(value) or is_installed(_file_of(value) or "")
+
+
+def is_installed(file: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(_folders(file))
+
+
+@functools.cache
+def _folders(file: str) -> tuple[str, ...]:
+    return PurePath(file).parts
+
+
+@functools.cache
+def _is_standard(file: str) -> bool:
+    return os.path.realpath(file).startswith(_STANDARD_FOLDERS) and not is_installed(file)
+
+
+def _file_of(value: Any) -> str | None:
+    module = value if isinstance(value, types.ModuleType) else sys.modules.get(module_of(value))
+    if isinstance(value, types.FunctionType) and not is_named(value):
+        return value.__globals__.get("__file__")
+    return getattr(module, "__dict__", {}).get("__file__")
 
 
 def cells_of(function: types.FunctionType) -> list[Any]:
@@ -61,8 +95,11 @@ def members_of(kind: type) -> dict[str, Any]:
 
 def globals_of(function: types.FunctionType) -> dict[str, Any]:
     """The globals that a function loads, and what it names in the user's own modules."""
-    steps = [step for code in _codes(function.__code__) for step in dis.get_instructions(code)]
-    loaded = (step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    loaded = (
+        step.argval
+        for step in steps_of(function.__code__)
+        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+    )
     found = {name: function.__globals__[name] for name in loaded if name in function.__globals__}
     names = [name for code in _codes(function.__code__) for name in code.co_names]
     pending, seen = [*found.values(), *cells_of(function)], set()
@@ -92,7 +129,31 @@ def held_by(value: Any) -> list[Any]:
     kind = type(value)
     if is_trusted(kind) and not module_of(kind).startswith(("lazyds", "types", "argparse")):
         return []
-    return [*getattr(value, "__dict__", {}).values(), kind]
+    if is_compiled(value):
+        return [value.__wrapped__]
+    return [*state_of(value).values(), kind]
+
+
+def state_of(value: Any) -> dict[str, Any]:
+    """An object's own attributes, without asking a `__getattr__` that may answer anything."""
+    with contextlib.suppress(AttributeError):
+        return dict(object.__getattribute__(value, "__dict__"))
+    return {}
+
+
+def is_compiled(value: Any) -> bool:
+    """Whether it is numba's. Its state is a compiler's, and its pickle has a random number."""
+    return module_of(type(value)).startswith("numba.") and "__wrapped__" in state_of(value)
+
+
+def attributes_of(function: types.FunctionType) -> dict[str, Any]:
+    """What was assigned to a function, as in `scale.factor = 2`."""
+    return {name: each for name, each in vars(function).items() if not name.startswith("__")}
+
+
+def steps_of(code: types.CodeType) -> list[dis.Instruction]:
+    """The instructions of some code, and of all that is nested in it."""
+    return [step for each in _codes(code) for step in dis.get_instructions(each)]
 
 
 def _codes(code: types.CodeType) -> Iterator[types.CodeType]:

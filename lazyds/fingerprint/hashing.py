@@ -24,24 +24,28 @@ from dask.task_spec import Alias, DataNode, GraphNode, Task, TaskRef
 from lazyds.convert.blocks import Block
 from lazyds.convert.columns import DaskColumn
 from lazyds.convert.dataset import ORIGIN_ATTR
-from lazyds.convert.graphs import block_keys, graph_of
+from lazyds.convert.graphs import LayerGroup, block_keys, group_of
 from lazyds.digests import digest_arrays
+from lazyds.errors import LazydsError
 from lazyds.fingerprint.code import (
+    attributes_of,
     cells_of,
     globals_of,
     held_by,
+    is_compiled,
     is_library,
     is_named,
     is_trusted,
     members_of,
     module_of,
+    state_of,
 )
+from lazyds.fingerprint.reach import DATA
 from lazyds.fingerprint.released_names import released_fields, released_name
 from lazyds.model.column import Column
 from lazyds.model.provenance import Provenance, Root, key_of, roots_of
 
 _ATOMS = (type(None), bool, int, float, complex, bytes, range, type(Ellipsis))
-_DATA = (xr.Dataset, xr.DataArray, xr.Variable, da.Array, Column, np.ndarray)
 
 
 class UnidentifiedError(Exception):
@@ -67,14 +71,18 @@ class Fingerprinter:
     Attributes:
         roots: The sources and caches that were read, by token.
         user_code: The names of functions and classes that a user could have edited.
+        files: The strings that named files.
     """
 
     def __init__(self, file_digest: Callable[[str], str], *, versioned: bool) -> None:
         self.roots: dict[str, Root] = {}
         self.user_code: set[str] = set()
-        self._file_digest, self._versioned = file_digest, versioned
+        self.files: set[str] = set()
+        self._file_digest, self.versioned = file_digest, versioned
         # Each object is kept beside its digest, so that its id cannot be reused.
         self._memo: dict[int, tuple[object, str]] = {}
+        self._groups: list[LayerGroup] = []
+        self._digests: dict[LayerGroup, dict[Any, str]] = {}
 
     def of(self, value: Any) -> str:
         """The digest of a column, or of anything else that a task may hold."""
@@ -88,8 +96,23 @@ class Fingerprinter:
                 del self._memo[id(value)]
                 if isinstance(error, RecursionError):
                     raise UnidentifiedError("an object nested too deeply", is_data=False) from None
-                raise
+                explained = isinstance(error, LazydsError | UnidentifiedError)
+                if (
+                    explained
+                    or isinstance(value, Column | Block)
+                    or not isinstance(error, Exception)
+                ):
+                    raise
+                # Looking into an object runs its own code, which may raise anything.
+                if self.versioned and not isinstance(value, DATA):
+                    return type(value).__name__
+                what = f"a {type(value).__name__} object"
+                raise UnidentifiedError(what, is_data=isinstance(value, DATA)) from error
         return self._memo[id(value)][1]
+
+    def met(self) -> list[Any]:
+        """Every object that has been hashed."""
+        return [value for value, _ in self._memo.values()]
 
     def _parts(self, value: Any) -> Iterable[str]:
         kind = type(value)
@@ -124,6 +147,7 @@ class Fingerprinter:
 
     def _text(self, text: str) -> list[str]:
         if ("." in text or os.sep in text) and len(text) < 4096 and os.path.isfile(text):
+            self.files.add(text)
             return ["file", os.path.basename(text), self._file_digest(text)]
         return ["text", text]
 
@@ -136,7 +160,9 @@ class Fingerprinter:
         if isinstance(value, Column):
             return ["column", self._provenance(value.provenance)]
         if isinstance(value, da.Array):
-            digests = self._graph(graph_of(value), {})
+            group = group_of(value, self._groups)
+            digests = self._digests.setdefault(group, {})
+            self._graph(group.nodes(value, digests), digests)
             return [f"{value.dtype}{value.chunks}", *(digests[key] for key in block_keys(value))]
         if isinstance(value, xr.Dataset | xr.DataArray):
             own = value.variables if isinstance(value, xr.Dataset) else {value.name: value.variable}
@@ -147,12 +173,13 @@ class Fingerprinter:
             attrs = {name: each for name, each in value.attrs.items() if name != ORIGIN_ATTR}
             return map(self.of, (value.dims, value.data, attrs))
         if type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic):
-            if value.dtype.kind == "O":
+            if value.dtype.kind in "OV" and value.dtype.hasobject:
                 return map(self.of, (value.shape, value.tolist()))
             return ["array", digest_arrays([np.asarray(value)])]
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
             # A tensor's pickle holds its address in memory.
-            raw = value.detach().to_dense().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+            dense = value.detach().to_dense().cpu().resolve_conj().resolve_neg()
+            raw = dense.contiguous().reshape(-1).view(torch.uint8).numpy()
             return ["tensor", f"{value.dtype}{tuple(value.shape)}", digest_arrays([raw])]
         return None
 
@@ -199,7 +226,7 @@ class Fingerprinter:
             yield module
         else:
             self.user_code.add(value.__qualname__)
-            if self._versioned:
+            if self.versioned:
                 yield from (value.__name__, *self._held_data(value))
                 return
         yield name
@@ -214,16 +241,20 @@ class Fingerprinter:
             yield self.of(cells_of(value))
         if not library:
             yield self.of(globals_of(value))
+            yield from map(self.of, attributes_of(value).items())
 
     def _instance(self, value: Any) -> Iterable[str]:
         kind = type(value)
-        if "lazyds_identity" in getattr(value, "__dict__", ()):
+        if "lazyds_identity" in state_of(value):
             # One of our own wrappers, which names the one thing in it that matters.
             return [self.of(value.lazyds_identity)]
         if not kind.__module__.startswith("xarray.core") and _is_foreign_array(value):
             raise UnidentifiedError(f"data read through {kind.__name__}", is_data=True)
-        if self._versioned and callable(value) and not is_trusted(kind):
+        if self.versioned and callable(value) and not is_trusted(kind):
             return [self.of(kind), *self._held_data(value)]
+        if is_compiled(value):
+            options = getattr(value, "targetoptions", None)
+            return map(self.of, (kind.__name__, value.__wrapped__, options))
         try:
             reducer = copyreg.dispatch_table.get(kind)
             reduced = reducer(value) if reducer else value.__reduce_ex__(4)
@@ -231,7 +262,7 @@ class Fingerprinter:
                 # This fails unless the name leads back to it, as that of `np.frompyfunc` does not.
                 pickle.dumps(value)
         except Exception:
-            if self._versioned:
+            if self.versioned:
                 return [kind.__name__]
             raise UnidentifiedError(f"a {kind.__name__} object", is_data=False) from None
         if isinstance(reduced, str):
@@ -250,7 +281,7 @@ class Fingerprinter:
         for each in pending:
             if id(each) not in seen:
                 seen.add(id(each))
-                if isinstance(each, _DATA):
+                if isinstance(each, DATA):
                     found.append(self.of(each))
                 else:
                     pending += held_by(each)
@@ -271,7 +302,8 @@ def _is_foreign_array(value: Any) -> bool:
     names = ("shape", "dtype", "__getitem__")
     library = type(value).__module__.partition(".")[0]
     in_memory = library in ("numpy", "pandas", "scipy")
-    return not in_memory and all(hasattr(value, name) for name in names)
+    # A dot-dict claims every attribute, or raises KeyError.
+    return not (in_memory or isinstance(value, dict)) and all(hasattr(value, n) for n in names)
 
 
 def _is_file(value: Any) -> bool:

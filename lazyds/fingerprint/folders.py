@@ -1,0 +1,60 @@
+"""The folders and patterns that a computation names, which count if it reads files."""
+
+import glob
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator
+
+from lazyds.digests import digest_json
+from lazyds.storage.local import Stamp
+from lazyds.storage.stages import MARKER
+
+MOST_FILES = 100_000
+_READER = re.compile(
+    r"(read|load|open_|imread|from_?(file|pretrained)|genfromtxt|memmap|listdir|scandir)\w*"
+    r"|[ir]?glob|iterdir|walk"
+)
+_WRITE_MODES = {"w", "wb", "a", "ab", "x", "xb"}
+
+
+def reads_files(names: Collection[str], texts: Collection[str]) -> bool:
+    """Whether code that has these names and strings reads. A folder may be for its output."""
+    return any(map(_READER.fullmatch, names)) or (
+        "open" in names and _WRITE_MODES.isdisjoint(texts)
+    )
+
+
+def listing_digest(text: str) -> str | None:
+    """A digest of the names, sizes and times of the files that a text leads to, if there are any.
+
+    Raises:
+        OverflowError: There are more than `MOST_FILES`.
+    """
+    # A string such as "/" or "." is nearly always a separator.
+    if not re.search(r"\w", text) or len(text) > 4096 or "\0" in text:
+        return None
+    # `f"{root}/{name}"` and "images/{}.png" both lead to the folder.
+    text = os.path.expanduser(text.partition("{")[0])
+    is_pattern = "*" in text and not os.path.exists(text)
+    stamps: dict[str, Stamp] = {}
+    for path in _files(glob.iglob(text, recursive=True) if is_pattern else [text]):
+        if len(stamps) == MOST_FILES:
+            raise OverflowError
+        if os.path.exists(path):
+            stamps[path] = Stamp.of(os.stat(path))
+    if not stamps:
+        return None
+    max(stamps.values(), key=lambda stamp: stamp.ctime_ns).settle()
+    return digest_json(stamps)
+
+
+def _files(paths: Iterable[str]) -> Iterator[str]:
+    for path in paths:
+        if os.path.isfile(path):
+            yield path
+        for folder, inside, names in os.walk(path) if re.search(r"\w", path) else ():
+            # lazyds's own caches may lie among the data, and each build would change the key.
+            if MARKER in names:
+                inside[:], names = [], []
+            inside[:] = [name for name in inside if not name.startswith((".", "__pycache__"))]
+            yield from (os.path.join(folder, name) for name in names)
