@@ -2,7 +2,6 @@
 
 import math
 import operator
-import threading
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,16 +14,17 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 from numpy.typing import DTypeLike
 
-from lazyds.cache.write.tasks import run
+from lazyds.cache.write.scheduling import run
 from lazyds.convert.blocks import fold_into_graph, to_dask, with_distinct_names
 from lazyds.convert.columns import conform, plain_dtype
 from lazyds.convert.dataset import item_table
 from lazyds.convert.graphs import Graph, merged
+from lazyds.convert.setups import Setup, keep_together
 from lazyds.errors import DatasetError
 from lazyds.imaging.decode import ImageDecoder
 from lazyds.imaging.fields import layout_of
 from lazyds.model.batches import Batch, check_companions, companion_names
-from lazyds.model.column import Array
+from lazyds.model.column import TEXT, Array
 from lazyds.model.runs import offsets_of
 from lazyds.model.table import SAMPLE, Table
 from lazyds.model.views import RunsView
@@ -33,11 +33,6 @@ Outputs: TypeAlias = Mapping[str, tuple[DTypeLike, tuple[int, ...]]]
 _BLOCK_BYTES = 64 << 20
 # Enough blocks to share among a cluster's workers, unless they would pass `_BLOCK_BYTES`.
 _BLOCKS = 256
-
-# The latest results of `setup` in this process. Older ones go, since a model may fill a GPU.
-_KEPT_SETUPS = 2
-_setups: dict[str, Any] = {}
-_setup_lock = threading.Lock()
 
 
 def map_batches(
@@ -78,7 +73,7 @@ def map_batches(
     ragged = tuple(filter(table.ragged_dim, table.fields))
     mapper = _Mapper(
         function,
-        _Setup(setup) if setup else None,
+        Setup(setup) if setup else None,
         tuple(inputs),
         ragged,
         images,
@@ -89,6 +84,8 @@ def map_batches(
     def blocks(names: Mapping[str, str], number: int) -> List:
         return List(*(TaskRef((names[n], number, *[0] * (a.ndim - 1))) for n, a in inputs.items()))
 
+    if mapper.setup:
+        keep_together(inputs.values(), mapper.setup)
     if outputs is None:
         nodes, renamed = merged(inputs)
         (outputs,) = run("probe", [(_probe, mapper, blocks(renamed, 0))], nodes)
@@ -98,6 +95,7 @@ def map_batches(
         (name, n): Task((name, n), _map, mapper, spec, edges[n], blocks(names, n))
         for n in range(len(edges) - 1)
     }
+    layer.update(mapper.setup.marks(name) if mapper.setup else {})
     arrays: list[Any] = list(inputs.values())
     graph = HighLevelGraph.from_collections(name, layer, arrays)
     lengths = tuple(np.diff(edges).tolist())
@@ -144,26 +142,10 @@ def _variable(
     return xr.Variable((SAMPLE, *(f"{key}_dim{n + 1}" for n in range(len(shape)))), array)
 
 
-class _Setup:
-    """Calls a function once in each process, however many tasks carry a copy of it."""
-
-    def __init__(self, function: Callable[[], Any]) -> None:
-        # Fingerprints see only `lazyds_identity`, and so not the token, which is new each time.
-        self.lazyds_identity, self.token = function, uuid.uuid4().hex
-
-    def result(self) -> Any:
-        with _setup_lock:
-            if self.token not in _setups:
-                for old in list(_setups)[: len(_setups) + 1 - _KEPT_SETUPS]:
-                    del _setups[old]
-                _setups[self.token] = self.lazyds_identity()
-            return _setups[self.token]
-
-
 @dataclass(frozen=True)
 class _Mapper:
     function: Callable[..., Mapping[str, Any]]
-    setup: _Setup | None
+    setup: Setup | None
     names: tuple[str, ...]
     ragged: tuple[str, ...]
     images: dict[str, dict[str, Any]]
@@ -208,12 +190,16 @@ class _Mapper:
 
 def _rows(name: str, values: Any) -> Array:
     try:
-        return np.asarray(values).copy()
+        array = np.asarray(values).copy()
     except ValueError as error:
         raise DatasetError(
             f"The function given to map_batches returned rows of {name!r} that differ in shape. "
             "Pad, crop or reduce them to one shape."
         ) from error
+    # NumPy turns a NaN or a number among strings into text, without a word.
+    if array.dtype.kind in "SU" and not isinstance(values, np.ndarray):
+        return conform(np.array(values, object), name, TEXT)
+    return array
 
 
 def _probe(mapper: _Mapper, arrays: list[Array]) -> Outputs:

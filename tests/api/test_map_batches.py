@@ -1,8 +1,12 @@
+import weakref
+
 import numpy as np
 import pytest
+import xarray as xr
 from PIL import Image
 
 import lazyds
+from lazyds.convert import graphs
 from tests.making import numbered, ragged, ragged_rows
 
 
@@ -62,3 +66,48 @@ def test_other_weights_give_another_cache(tmp_path):
 def test_a_wrong_result_is_explained(tmp_path, function):
     with pytest.raises(lazyds.DatasetError, match="one row for each sample"):
         lazyds.map_batches(function, lazyds.open(numbered(tmp_path / "a.h5")))
+
+
+def test_a_missing_value_among_text_is_not_stored_as_text(tmp_path):
+    ds = lazyds.open(numbered(tmp_path / "a.h5"))
+    with pytest.raises(lazyds.DatasetError, match="'t' holds objects that are not all text"):
+        lazyds.map_batches(lambda b: {"t": ["a" if n else float("nan") for n in b["id"]]}, ds)
+
+
+@pytest.mark.parametrize("in_a_chain", [True, False])
+def test_each_setup_of_a_computation_runs_once(tmp_path, in_a_chain):
+    ds, log = lazyds.open(numbered(tmp_path / "a.h5")), []
+    for number in range(4):
+        new = lazyds.map_batches(
+            lambda b, k: {"id": b["id"] + k},
+            ds[["id"]],
+            setup=lambda number=number: log.append(number) or 1,
+            batch_size=5,
+            outputs=None if in_a_chain else {"id": ("i8", ())},
+        )
+        ds = ds.assign({"id" if in_a_chain else f"new{number}": new.id})
+    cached = lazyds.materialize(ds, version=1)
+    assert sorted(log) == [0, 1, 2, 3]
+    assert cached["id" if in_a_chain else "new3"][0] == (4 if in_a_chain else 1)
+
+
+def test_the_results_of_earlier_setups_are_let_go(tmp_path):
+    ds, models = lazyds.open(numbered(tmp_path / "a.h5")), weakref.WeakSet()
+
+    class Model:
+        def __init__(self):
+            models.add(self)
+
+    held = [lazyds.map_batches(lambda b, model: b, ds, setup=Model) for _ in range(5)]
+    assert (len(held), len(models)) == (5, 2)
+
+
+def test_the_work_on_a_graph_grows_in_line_with_its_variables(tmp_path, monkeypatch):
+    calls, real = [], graphs._node
+    monkeypatch.setattr(graphs, "_node", lambda *args: calls.append(0) or real(*args))
+    counts = []
+    for width in (5, 20):
+        ds = xr.Dataset({f"v{n}": ("sample", np.arange(8)) for n in range(width)})
+        lazyds.materialize(lazyds.map_batches(dict, ds, batch_size=2))
+        counts.append(len(calls) - sum(counts))
+    assert counts[1] <= 4 * counts[0]

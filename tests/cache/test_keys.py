@@ -2,8 +2,11 @@
 
 import functools
 import json
+import os
+import pickle
 import sys
 import threading
+from dataclasses import dataclass
 
 import dask
 import dask.array as da
@@ -135,24 +138,33 @@ def modules(tmp_path, monkeypatch):
 def test_an_edit_to_a_transform_or_its_helper_is_never_a_quiet_hit(ds, modules):
     assert lazyds.materialize(mapped(ds, modules(2, 0))).y.values[1, 0] == 2
     assert lazyds.materialize(mapped(ds, modules(3, 0))).y.values[1, 0] == 3
+    assert lazyds.materialize(mapped(ds, modules(3, 10))).y.values[1, 0] == 13
+
+
+@pytest.mark.parametrize("row", [0, 45, 99])
+def test_the_spot_check_comes_upon_a_change_to_any_row(ds, monkeypatch, row):
+    derived = mapped(ds, lambda block: block + (block == float(os.environ["MARKED_ROW"])))
+    monkeypatch.setenv("MARKED_ROW", "-1")
+    lazyds.materialize(derived)
+    monkeypatch.setenv("MARKED_ROW", str(row))
     with pytest.warns(lazyds.LazydsWarning, match="computed again differs"):
-        assert lazyds.materialize(mapped(ds, modules(3, 10))).y.values[1, 0] == 13
+        # Each hit has a chance of one in four or better.
+        assert any(lazyds.materialize(derived).y.values[row, 0] == row + 1 for _ in range(100))
 
 
-def test_shards_of_a_dead_build_are_dropped_if_a_helper_has_changed(ds, modules, tmp_path):
-    modules(1, 0)
+def test_shards_of_a_dead_build_are_dropped_if_the_code_gives_other_values(ds, monkeypatch):
+    monkeypatch.setenv("OFFSET", "0")
 
     def fragile(block):
-        from my_helper import OFFSET
-
-        if not OFFSET and block.size and block[0, 0] >= 90:
+        offset = int(os.environ["OFFSET"])
+        if not offset and block.size and block[0, 0] >= 90:
             raise RuntimeError("stopped")
-        return block + OFFSET
+        return block + offset
 
     derived = mapped(ds, fragile)
     with dask.config.set(scheduler="synchronous"), pytest.raises(RuntimeError):
         lazyds.materialize(derived, shard_bytes=160)
-    modules(1, 1)
+    monkeypatch.setenv("OFFSET", "1")
     assert lazyds.materialize(derived, shard_bytes=160).y.values[:, 0].tolist() == [*range(1, 101)]
 
 
@@ -165,12 +177,12 @@ def test_a_hit_recomputes_only_a_sample_and_a_version_nothing(ds, tmp_path):
             open(f"{log}/{int(block[0, 0])}", "w").close()
         return block
 
-    for version, expected in ((None, ["0", "90"]), ("1", [])):
+    for version, expected in ((None, 3), ("1", 0)):
         first = lazyds.materialize(mapped(ds, counted), version=version)
         for path in (tmp_path / "calls").iterdir():
             path.unlink()
         assert where(lazyds.materialize(mapped(ds, counted), version=version)) == where(first)
-        assert sorted(path.name for path in (tmp_path / "calls").iterdir()) == expected
+        assert len(list((tmp_path / "calls").iterdir())) == expected
 
 
 def test_a_version_stands_in_for_functions_and_nothing_else(ds, modules):
@@ -250,3 +262,55 @@ def test_lineage_reaches_back_to_the_source(ds):
     assert parent["checksum"] == first.attrs["checksum"]
     assert parent["lineage"]["operations"]["x"] == ["read", "mul"]
     assert [each["name"] for each in second.attrs["sources"]] == ["a.h5"]
+
+
+def test_lineage_grows_in_line_with_its_generations(tmp_path):
+    cached, keys = lazyds.materialize(xr.Dataset({"x": ("sample", np.arange(9))})), []
+    for _ in range(7):
+        parts = [lazyds.materialize(lazyds.select(cached, rows)) for rows in ([8], range(8))]
+        keys += [each.attrs["lazyds"]["key"] for each in (cached, *parts)]
+        cached = lazyds.materialize(lazyds.concat(parts))
+    text = json.dumps(cached.attrs["lazyds"]["lineage"])
+    assert text.count('"operations"') == len(keys) + 1
+    assert all(1 <= text.count(key) <= 3 for key in keys)
+    assert cached.attrs["lazyds"]["lineage"]["ancestors"][-1]["key"] == keys[0]
+
+
+def test_data_in_memory_is_not_known_by_the_key_that_it_was_pickled_with(ds):
+    loaded = ds.compute()
+    view = lazyds.select(loaded, [5])
+    lazyds.materialize(view)
+    for value in (7, 8):
+        loaded.x.values[5] = value
+        assert lazyds.materialize(pickle.loads(pickle.dumps(view))).x.values[0, 0] == value
+
+
+@dataclass(frozen=True, repr=False)
+class Options:
+    """A source whose repr says nothing, and whose one value is the sum of its options."""
+
+    path: str
+    options: dict
+
+    def __repr__(self):
+        return "Options"
+
+    def identify(self, workspace):
+        return lazyds.Identity("options", [], options=self.options)
+
+    def read(self, workspace):
+        workspace.watch(self.path)
+        return xr.Dataset({"x": ("sample", [sum(map(int, self.options.values()))])})
+
+
+def test_sources_with_one_repr_are_kept_apart():
+    one, five = (lazyds.open(Options(__file__, {"k": k})) for k in (1, 5))
+    assert (five.x - one.x).values == lazyds.materialize(five - one).x.values == 4
+
+
+@pytest.mark.parametrize("name", ["version", "source", "shard_bytes", "source.version"])
+def test_a_sources_options_never_clash_with_those_of_materialize(name):
+    cases = [({}, 0), ({name: "1"}, 1), ({name: "2"}, 2), ({"version": "3"}, 3)]
+    for asked in ({"version": "1", "shard_bytes": 99}, {"version": "3"}, {}):
+        for options, value in cases:
+            assert lazyds.materialize(Options(__file__, options), **asked).x.values == value

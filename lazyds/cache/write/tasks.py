@@ -2,26 +2,34 @@
 
 import itertools
 import math
-import uuid
+import random
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from dask.delayed import Delayed
 from dask.task_spec import List, Task, TaskRef
 
 from lazyds.cache.format.layout import ShardLayout
 from lazyds.cache.format.shards import DamageError, ShardInfo, audit_shard, write_shard
 from lazyds.cache.read.ranges import RangeReadColumn
+from lazyds.cache.write.scheduling import confirm_workers, run, shipped_imports
+from lazyds.cache.write.spilling import spilled
 from lazyds.convert.blocks import computation_of
 from lazyds.convert.columns import conform
-from lazyds.convert.graphs import Graph, merged
+from lazyds.convert.graphs import AnnotatedGraph, merged
+from lazyds.convert.setups import keep_together
 from lazyds.digests import digest_arrays
 from lazyds.model.arrays import MemoryColumn
 from lazyds.model.column import Array, Column
 from lazyds.model.runs import cut_runs, offsets_of
 from lazyds.model.views import JoinedView
-from lazyds.storage.store import Store
+from lazyds.storage.store import TEMPORARY_SUFFIX, Store
+
+# The folder of a build that holds blocks on their way to its shards.
+STAGING = f"blocks{TEMPORARY_SUFFIX}"
+# Results smaller than this are shuffled in memory.
+_SPILLED_BYTES = 64 << 20
+_CHECKED_BLOCKS = 3
 
 
 class BuildGraph:
@@ -33,29 +41,45 @@ class BuildGraph:
     def __init__(self, columns: Mapping[str, Column]) -> None:
         self.columns = columns
         self.arrays = {n: computation_of(c) for n, c in columns.items() if c.uses_dask}
+        keep_together(self.arrays.values())
         self.graph, self.names = merged(self.arrays)
 
     def write(
         self, store: Store, layouts: Mapping[str, ShardLayout], wanted: Iterable[tuple[str, int]]
     ) -> list[ShardInfo]:
         """Write the shards named by variable and number."""
-        return self._run("write-shard", (self._write(store, n, layouts[n], s) for n, s in wanted))
+        is_large = sum(self.columns[name].nbytes for name in self.arrays) > _SPILLED_BYTES
+        graph = spilled(self.graph, store.child(STAGING)) if is_large else self.graph
+        tasks = (self._write(store, name, layouts[name], shard) for name, shard in wanted)
+        return _confirmed("write-shard", tasks, graph)
 
     def stage(self, store: Store, name: str) -> Column:
         """Store each block of a variable whose length is unknown, and give the column they make."""
         folders = [store.child(str(n)) for n in range(self.arrays[name].numblocks[0])]
         tasks = ((_stage, folder, self._block(name, n)) for n, folder in enumerate(folders))
-        return JoinedView(self._run("stage-block", tasks))
+        return JoinedView(_confirmed("stage-block", tasks, self.graph))
 
     def agrees(self, stored: Mapping[str, Column]) -> bool:
-        """Whether a few blocks of each computed variable, computed again, equal the stored ones."""
+        """Whether a few blocks of each computed variable, computed again, equal the stored ones.
+
+        One comes from each part of the data, and others each time. Variables get the same ones,
+        since they may share the work.
+        """
+        # Not the global generator: scripts seed that, and would check the same rows for ever.
+        draws = [random.SystemRandom().random() for _ in range(_CHECKED_BLOCKS)]
         tasks = []
         for name, array in self.arrays.items():
-            blocks = array.numblocks[0] if array.ndim else 1
-            tasks.append((_agrees, stored[name], False, self._block(name, 0)))
-            if blocks >= 8:
-                tasks.append((_agrees, stored[name], True, self._block(name, blocks - 1)))
-        return all(self._run("check-block", tasks))
+            lengths = array.chunks[0] if array.ndim else (0,)
+            parts = np.array_split(np.arange(len(lengths)), min(len(lengths), _CHECKED_BLOCKS))
+            chosen = [
+                int(part[int(at * len(part))]) for part, at in zip(parts, draws, strict=False)
+            ]
+            starts: dict[int, int | None] = {n: sum(lengths[:n]) for n in chosen}
+            if math.isnan(sum(lengths)):
+                # Only the blocks at the ends have a known place.
+                starts = {len(lengths) - 1: None, 0: 0}
+            tasks += [(_agrees, stored[name], at, self._block(name, n)) for n, at in starts.items()]
+        return all(_confirmed("check-block", tasks, self.graph))
 
     def _write(self, store: Store, name: str, layout: ShardLayout, shard: int) -> tuple[Any, ...]:
         column, (start, stop) = self.columns[name], layout.span(shard)
@@ -79,18 +103,14 @@ class BuildGraph:
         chunks = ((array.chunks[0][number],), *array.chunks[1:]) if array.ndim else ()
         return Task(None, _assemble, pieces, name, self.columns[name].dtype, chunks)
 
-    def _run(self, label: str, calls: Iterable[tuple[Any, ...]]) -> list[Any]:
-        return run(label, calls, self.graph)
 
-
-def run(label: str, calls: Iterable[tuple[Any, ...]], graph: Graph | None = None) -> list[Any]:
-    """The results of some `(function, *arguments)`, which may refer to the keys of `graph`."""
-    name = f"{label}-{uuid.uuid4().hex}"
-    tasks = {(name, n): Task((name, n), *call) for n, call in enumerate(calls)}
-    if not tasks:
-        return []
-    last = Task(f"gather-{name}", list, List(*map(TaskRef, tasks)))
-    return list(Delayed(last.key, {**(graph or {}), **tasks, last.key: last}).compute())
+def _confirmed(label: str, calls: Iterable[tuple[Any, ...]], graph: AnnotatedGraph) -> list[Any]:
+    """`run`, on workers that have this process's code. One may join while the tasks run."""
+    calls = list(calls)
+    confirm_workers(imports := shipped_imports((calls, dict(graph))) if calls else {})
+    results = run(label, calls, graph)
+    confirm_workers(imports)
+    return results
 
 
 def audit(store: Store, layout: ShardLayout, shard: int, info: ShardInfo | None) -> ShardInfo | str:
@@ -139,10 +159,10 @@ def _stage(store: Store, block: Array) -> Column:
     )
 
 
-def _agrees(stored: Column, at_end: bool, block: Array) -> bool:
+def _agrees(stored: Column, start: int | None, block: Array) -> bool:
     if not stored.shape:
         return digest_arrays([stored.load()]) == digest_arrays([block])
-    if len(block) > len(stored):
+    start = len(stored) - len(block) if start is None else start
+    if not 0 <= start <= len(stored) - len(block):
         return False
-    start = len(stored) - len(block) if at_end else 0
     return digest_arrays([stored.read(start, start + len(block))]) == digest_arrays([block])
