@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -151,10 +151,34 @@ def extracting(
     try:
         if isinstance(network, nn.Module):
             network = (network if place == home else copy.deepcopy(network).to(place)).eval()
-        yield Extractor(network, scaling, place, dtype)
+        with _full_precision(place):
+            yield Extractor(network, scaling, place, dtype)
     finally:
         for module, mode in zip(modules, modes, strict=True):
             module.train(mode)
+
+
+@contextmanager
+def _full_precision(device: torch.device) -> Iterator[None]:
+    """Turn off TF32, bfloat16 shortcuts and autocast, so that all devices give one result."""
+    backends: Any = torch.backends
+    cudnn, onednn = backends.cudnn, backends.mkldnn
+    kinds = backends.cuda.matmul, cudnn.conv, cudnn.rnn, onednn.matmul, onednn.conv, onednn.rnn
+    with ExitStack() as undo:
+        for kind in kinds:
+            undo.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
+        # torch has older switches too, and raises when one is read that disagrees with the newer.
+        with suppress(RuntimeError):
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        with suppress(RuntimeError):
+            undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+            cudnn.allow_tf32 = False
+        for kind in kinds:
+            kind.fp32_precision = "ieee"
+        if torch.amp.is_autocast_available(device.type):
+            undo.enter_context(torch.autocast(device.type, enabled=False))
+        yield
 
 
 def state_of(network: Network) -> dict[str, Any]:
