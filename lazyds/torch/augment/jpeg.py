@@ -1,5 +1,6 @@
 """The fast way through an ordinary JPEG. Whatever is unusual or damaged is left to Pillow."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -75,17 +76,40 @@ def decode_rows(
         return None
     # Colour is interpolated between rows, so the last one wanted must not be the last one decoded.
     height = min(rows + 2 * shrink, header.height) if header.height_at else header.height
+    if height < header.height and not _can_stop_early():
+        height = header.height
+    pixels = np.empty((-(-height // shrink), -(-header.width // shrink), 4), np.uint8)
+    return pixels if _decode_into(pixels, file, header, height, shrink) else None
+
+
+def _decode_into(
+    pixels: NDArray[np.uint8], file: NDArray[np.uint8], header: Header, height: int, shrink: int
+) -> bool:
     data: ImageBytes = file
     if height < header.height:
         # Most of the time goes on entropy decoding, which can stop anywhere but cannot skip.
         # libjpeg stops when it has as many rows as the header names.
         data = memoryview(bytearray(file.data))
         data[header.height_at : header.height_at + 2] = height.to_bytes(2, "big")
-    pixels = np.empty((-(-height // shrink), -(-header.width // shrink), 4), np.uint8)
     least = {"min_height": pixels.shape[0], "min_width": pixels.shape[1]} if shrink > 1 else {}
     try:
         simplejpeg.decode_jpeg(data, "RGBX", buffer=pixels, strict=True, **least)
     except ValueError as error:
-        if height == header.height or not str(error).endswith(_ROWS_LEFT_OVER):
-            return None
-    return pixels
+        return height < header.height and str(error).endswith(_ROWS_LEFT_OVER)
+    return True
+
+
+@functools.cache
+def _can_stop_early() -> bool:
+    """Whether simplejpeg has filled the buffer when it raises, which it does not promise."""
+    noise = np.random.default_rng(0).integers(0, 256, (96, 32, 3), np.uint8)
+    file = np.frombuffer(simplejpeg.encode_jpeg(noise, colorsubsampling="420"), np.uint8)
+    header = read_header(file)
+    assert header
+    for shrink in (1, 2):
+        whole, top = (np.zeros((n // shrink, 32 // shrink, 4), np.uint8) for n in (96, 32))
+        _decode_into(whole, file, header, 96, shrink)
+        stopped = _decode_into(top, file, header, 32, shrink)
+        if not (stopped and top[-1].any() and np.array_equal(top[:-2], whole[: len(top) - 2])):
+            return False
+    return True

@@ -169,3 +169,17 @@ def test_real_crops_are_within_the_stated_tolerance(shared_data, crop):
             reduced.append(error.mean())
     assert bool(reduced) == isinstance(crop, RandomResizedCrop)
     assert not reduced or (np.mean(reduced) < 2 and max(reduced) < 6)
+
+
+def test_a_decoder_that_raises_before_it_fills_the_buffer_decodes_whole_files(monkeypatch):
+    def decode_then_copy(data, colours, buffer, **options):
+        buffer[:] = real(data, colours, **options)
+
+    real, data = jpeg.simplejpeg.decode_jpeg, encode(noise(67, 45, 3))
+    monkeypatch.setattr(jpeg.simplejpeg, "decode_jpeg", decode_then_copy)
+    jpeg._can_stop_early.cache_clear()
+    try:
+        pixels = jpeg.decode_rows(*opened(data), 20)
+    finally:
+        jpeg._can_stop_early.cache_clear()
+    assert np.array_equal(pixels[..., :3], np.asarray(by_pillow(data)))
