@@ -10,6 +10,7 @@ import xarray as xr
 from torch.utils.data import Dataset
 
 from lazyds.model.batches import read_batch
+from lazyds.torch.collation import collate
 from lazyds.torch.items import Augment, Decode, ItemBuilder, Transform, adapted_table
 from lazyds.torch.memory import held_in_memory, recycle_batches
 from lazyds.views.selection import as_rows
@@ -49,8 +50,16 @@ class MapDataset(Dataset[Any]):
     def __len__(self) -> int:
         return self._length
 
-    def __getitem__(self, index: int) -> Any:
-        return self.__getitems__([operator.index(index)])[0]
+    def __getitem__(self, index: int | Sequence[int]) -> Any:
+        """One item, or the batch for several indices, as a `BatchSampler` gives as `sampler`."""
+        try:
+            row = operator.index(index)  # type: ignore[arg-type]
+        except TypeError:
+            if np.ndim(index) != 1:
+                raise
+        else:
+            return self.__getitems__([row])[0]
+        return collate(self.__getitems__(index))  # type: ignore[arg-type]
 
     def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
         rows = as_rows(indices, self._length)

@@ -205,3 +205,12 @@ def test_more_shards_than_file_descriptors(tmp_path):
         print(sorted(found) == [int(item["x"][0]) for item in MapDataset(ds)] == list(range(300)))
     """
     assert run_python(code, cached.encoding["source"]) == "True"
+
+
+def test_a_batch_sampler_may_be_the_sampler(hundred):
+    items, sampler = MapDataset(hundred), torch.utils.data.BatchSampler(range(100), 32, False)
+    batches = list(DataLoader(items, sampler=sampler, batch_size=None))
+    torch.testing.assert_close(batches, list(DataLoader(items, batch_sampler=sampler)))
+    assert items[np.array([7, -1])]["id"].tolist() == [7, 99]
+    with pytest.raises(TypeError):
+        items[1.0]
