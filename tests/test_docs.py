@@ -47,7 +47,7 @@ def test_python_examples(page, folder, monkeypatch):
             exec(compile(code, page.name, "exec"), vars(module))
         except ImportError as error:
             missing = getattr(error.__cause__ or error, "name", None)
-            if missing not in ("torch", "torchvision", "timm"):
+            if missing not in ("torch", "torchvision", "timm", "lightning", "accelerate"):
                 raise
             pytest.skip(f"the rest of the page needs {missing}")
 

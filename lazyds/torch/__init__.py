@@ -20,6 +20,7 @@ from lazyds.torch.augment.steps import (
 from lazyds.torch.collation import collate
 from lazyds.torch.map_dataset import MapDataset
 from lazyds.torch.stream.dataset import StreamDataset
+from lazyds.torch.stream.loader import StreamLoader
 from lazyds.torch.stream.order import balanced_weights
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "RandomResizedCrop",
     "RandomSquareCrop",
     "StreamDataset",
+    "StreamLoader",
     "balanced_weights",
     "collate",
 ]

@@ -1,38 +1,44 @@
 """`StreamDataset`: ready batches in an order that is exact, resumable and shared among ranks."""
 
 import contextlib
+import copy
 import functools
 import operator
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
-import torch.distributed
 import xarray as xr
 from dask.utils import parse_bytes
 from torch.utils.data import IterableDataset, get_worker_info
 
-from lazyds.digests import digest_arrays, digest_json
 from lazyds.errors import DatasetError, warn
-from lazyds.fingerprint.hashing import Fingerprinter, UnidentifiedError
 from lazyds.model.batches import Batch
 from lazyds.model.draws import Seeds
 from lazyds.model.runs import Rows
-from lazyds.model.table import Table
 from lazyds.threads import cached_property, usable_cores
 from lazyds.torch.collation import collate
 from lazyds.torch.items import Augment, ByValue, Decode, ItemBuilder, Transform, adapted_table
 from lazyds.torch.memory import held_in_memory, recycle_batches
+from lazyds.torch.stream.accelerate import called_from
 from lazyds.torch.stream.devices import DeviceTransfer
 from lazyds.torch.stream.order import EpochOrder, plan_sampling
-from lazyds.torch.stream.position import Cursor, RankShard, Remainder
+from lazyds.torch.stream.position import (
+    Cursor,
+    RankShard,
+    Remainder,
+    check_alone,
+    in_group,
+    rank_and_world_size,
+)
 from lazyds.torch.stream.reader import EpochReader
+from lazyds.torch.stream.state import checked_place, describe_data, describe_order
 
 PADDED = "padded"
 # Past this, threads mostly wait for the GIL.
 _MOST_THREADS = 8
+_ACCELERATE_LOADERS = "accelerate.data_loader"
 
 
 class StreamDataset(IterableDataset[Any]):
@@ -40,6 +46,7 @@ class StreamDataset(IterableDataset[Any]):
 
     Iterate over it directly, which prefetches on threads and is fastest, or under
     `DataLoader(stream, batch_size=None)` with any number of workers. The batches are the same.
+    Give a framework a `StreamLoader` of it.
     `keys`, `in_memory`, `transform`, `decode` and `as_tuple` are as in `MapDataset`.
 
     Args:
@@ -93,28 +100,23 @@ class StreamDataset(IterableDataset[Any]):
         table = adapted_table(ds, keys, as_tuple=as_tuple, in_memory=in_memory)
         budget = parse_bytes(memory_budget)
         self._sampling = plan_sampling(table, shuffle, operator.index(seed), budget, weights)
-        self._alone = rank is None and not _in_group()
-        self._share = RankShard(
-            len(table), 0, int(batch_size), *_place(rank, world_size), remainder
-        )
-        if len(table) and not self._share.steps and remainder == "drop":
-            warn(f"remainder='drop' leaves no full batch of {len(table)} samples. Use 'pad'.")
-        self._mark_dicts = self._mark_all = bool(mark_padded)
-        if mark_padded is None:
-            self._mark_dicts = remainder == "pad" and self._share.world_size > 1 and not as_tuple
-        if self._mark_dicts and PADDED in table.fields:
-            raise DatasetError(f"Batches need the name {PADDED!r}. Rename that variable.")
+        self._alone = rank is None and not in_group()
         self._items = ItemBuilder(ds, table, decode, augment, transform, as_tuple)
+        self._mark_padded = mark_padded
+        place = rank_and_world_size(rank, world_size)
+        self._take_share(RankShard(len(table), 0, int(batch_size), *place, remainder))
         self._batch_transform = None if batch_transform is None else ByValue(batch_transform)
         self._threads, self._in_memory = threads, in_memory
         self._device = None if device is None else torch.device(device)
-        self._data = _identify(table) if in_memory else None
+        self._data = describe_data(table) if in_memory else None
         self._table = held_in_memory(table) if in_memory else table
         self._cursor = Cursor()
         recycle_batches()
         # The epoch, the start and the batches given, of the pass that this process last took from.
         self._taken = (0, 0, 0)
-        self._resumed_worker = False
+        self._resumed_worker = self._has_loader = False
+        # How often an epoch, a step or a state has been chosen.
+        self._choices = 0
 
     @property
     def epoch(self) -> int:
@@ -127,8 +129,16 @@ class StreamDataset(IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch. A position that was resumed is kept if it is in this epoch."""
+        if self._share.world_size > 1 and called_from(_ACCELERATE_LOADERS):
+            warn(
+                "The stream gives each rank its share, and Accelerate is about to share that out "
+                "again, so most samples would never be seen. Give accelerator.prepare a "
+                "lazyds.torch.StreamLoader(stream) in place of the DataLoader."
+            )
         if operator.index(epoch) != self.epoch:
             self._move(epoch, 0)
+        self._cursor.renew()
+        self._choices += 1
 
     def set_step(self, step: int) -> None:
         """Go to where a run of whole epochs is after `step` batches."""
@@ -137,6 +147,7 @@ class StreamDataset(IterableDataset[Any]):
         # Rank 0 has the most batches, and all ranks must agree.
         epoch, within = divmod(step, max(1, replace(self._share, rank=0).steps))
         self._move(epoch, self._share.position_after(within))
+        self._choices += 1
 
     def state_dict(self, *, batches_consumed: int | None = None) -> dict[str, Any]:
         """Where the stream is, counting the batches that were handed out. It is JSON-safe.
@@ -145,7 +156,7 @@ class StreamDataset(IterableDataset[Any]):
             batches_consumed: How many batches the loop has taken in this pass. Under a stock
                 `DataLoader`'s workers only the loop knows, so there it is required.
         """
-        state = {"version": 1, "data": self._data_id(), "order": dict(self._order)}
+        state = {"version": 1, **self._data_fields(), "order": dict(self._order)}
         epoch, start, steps = self._taken
         if worker := get_worker_info():
             own = [*self._worker_id(worker), steps]
@@ -169,18 +180,8 @@ class StreamDataset(IterableDataset[Any]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Start the next pass where a state was taken, with any workers, ranks or batch size."""
-        if state.get("version") != 1 or not {"data", "order", "epoch", "position"} <= set(state):
-            raise DatasetError("This is not what this StreamDataset's state_dict returns.")
-        if state["order"] != self._order or state["data"] != self._data_id():
-            what = "data or keys" if state["data"] != self._data_id() else "order"
-            raise DatasetError(
-                f"The state is of a stream with other {what}, so resuming would repeat or lose "
-                f"samples. It had {state['order']}, and this has {self._order}. Make the "
-                "stream as it was, or start afresh with set_epoch."
-            )
-        epoch, position, worker = state["epoch"], state["position"], get_worker_info()
-        if not 0 <= position <= self._share.size:
-            raise DatasetError(f"The state is damaged: no epoch has a position {position}.")
+        epoch, position = checked_place(state, self._data_fields(), self._order, self._share.size)
+        worker = get_worker_info()
         if worker or "worker" in state:
             if not worker or state.get("worker", [])[:-1] != self._worker_id(worker):
                 raise DatasetError(
@@ -194,16 +195,21 @@ class StreamDataset(IterableDataset[Any]):
             self._move(epoch + 1, 0)
         else:
             self._move(epoch, position)
+        self._choices += 1
 
     def __iter__(self) -> Iterator[Any]:
         worker = get_worker_info()
         if worker and self._device:
             raise DatasetError("device= cannot work in DataLoader workers. Use num_workers=0.")
-        if self._alone and _in_group() and torch.distributed.get_world_size() > 1:
+        if self._alone:
+            check_alone()
+        if self._has_loader and called_from(_ACCELERATE_LOADERS):
             raise DatasetError(
-                "The stream was made before init_process_group, so every rank would get all the "
-                "samples. Make it afterwards, or pass rank and world_size."
+                "Accelerate has put a loader of its own in place of the StreamLoader, as "
+                "skip_first_batches does. Leave that out: load_state restores the position."
             )
+        if self._cursor.spent and not (worker and worker.id) and not self._resumed_worker:
+            self._warn_of_repeat()
         number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
         epoch, start, given = *self._cursor.begin(worker.id if worker else None), 0
         if self._resumed_worker:
@@ -234,7 +240,7 @@ class StreamDataset(IterableDataset[Any]):
         threads: int,
         ended: Callable[[], None],
     ) -> Iterator[Any]:
-        transfer = DeviceTransfer(self._device) if self._device else None
+        transfer, worker = DeviceTransfer(self._device), get_worker_info()
         slow_reads = any(column.block_rows for _, column in self._table.columns())
         work = EpochReader(
             self._table,
@@ -245,24 +251,66 @@ class StreamDataset(IterableDataset[Any]):
             costly=slow_reads or self._items.works_per_sample or bool(self._batch_transform),
             windowed=self._sampling.blocks is not None and not self._in_memory,
         )
-        with contextlib.closing(work.batches(threads)) as batches:
-            # Each pass counts for itself, since a loop may take a look at another in its midst.
-            for count, batch in enumerate(batches, given + 1):
-                self._taken = epoch, share.start, count
-                yield transfer.receive(batch) if transfer else batch
+        count, last = given, given + len(steps)
+        try:
+            with contextlib.closing(work.batches(threads)) as batches:
+                # Each pass counts for itself, since a loop may take a look at another in its midst.
+                for count, batch in enumerate(batches, given + 1):
+                    self._taken = epoch, share.start, count
+                    if count == last:
+                        self._cursor.last_batch_given(epoch, worker.id if worker else None)
+                    yield transfer.receive(batch)
+        except GeneratorExit:
+            if not worker and count == last:
+                self._cursor.end_owner_pass()
+            raise
         ended()
 
     def _finish(
-        self, transfer: DeviceTransfer | None, raw: Batch, rows: Rows, seeds: Seeds, positions: Rows
+        self, transfer: DeviceTransfer, raw: Batch, rows: Rows, seeds: Seeds, positions: Rows
     ) -> Any:
-        batch = collate(self._items.items(raw, rows, seeds))
-        if self._mark_dicts if isinstance(batch, dict) else self._mark_all:
-            batch = _marked(batch, torch.from_numpy(positions >= self._sampling.size))
-        if self._items.as_tuple and isinstance(batch, list):
-            batch = tuple(batch)
-        if self._batch_transform:
-            batch = self._batch_transform(batch)
-        return transfer.send(batch) if transfer else batch
+        with transfer.gpu_current():
+            batch = collate(self._items.items(raw, rows, seeds))
+            if self._mark_dicts if isinstance(batch, dict) else self._mark_padded:
+                batch = _marked(batch, torch.from_numpy(positions >= self._share.size))
+            if self._items.as_tuple and isinstance(batch, list):
+                batch = tuple(batch)
+            if self._batch_transform:
+                batch = self._batch_transform(batch)
+        return transfer.send(batch)
+
+    def _warn_of_repeat(self) -> None:
+        # Workers may have read to the end of a resumed pass that the loop has hardly begun.
+        if self._sampling.shuffle or (self._cursor.in_workers and self._cursor.last_start):
+            warn(
+                f"Epoch {self.epoch} was read to its end, and starts over in the same order. Call "
+                "set_epoch before each pass, or use lazyds.torch.StreamLoader(stream), which goes "
+                "on to the next epoch and counts only the batches that your loop takes."
+            )
+
+    def _take_share(self, share: RankShard) -> None:
+        if share.size and not share.steps and share.remainder == "drop":
+            warn(f"remainder='drop' leaves no full batch of {share.size} samples. Use 'pad'.")
+        pads = share.remainder == "pad" and share.world_size > 1 and not self._items.as_tuple
+        self._mark_dicts = pads if self._mark_padded is None else self._mark_padded
+        if self._mark_dicts and PADDED in self._items.keys:
+            raise DatasetError(f"Batches need the name {PADDED!r}. Rename that variable.")
+        self._share = share
+
+    def _join_group(self) -> None:
+        """Take a rank's share, if the process group has come to be since the stream was made."""
+        if self._alone and in_group():
+            rank, world_size = rank_and_world_size(None, None)
+            self._take_share(replace(self._share, rank=rank, world_size=world_size))
+            # Ranks that were forked or spawned with the stream all have the one cursor.
+            place, self._cursor, self._alone = (self.epoch, self._cursor.start), Cursor(), False
+            self._move(*place)
+
+    def _copy(self, share: RankShard) -> Self:
+        """A stream of the same data, with a place of its own."""
+        other = copy.copy(self)
+        other._share, other._cursor, other._has_loader = share, Cursor(), False
+        return other
 
     def _move(self, epoch: int, position: int) -> None:
         self._cursor.move(epoch, position)
@@ -271,20 +319,13 @@ class StreamDataset(IterableDataset[Any]):
     def _worker_id(self, worker: Any) -> list[int]:
         return [worker.id, worker.num_workers, self._share.world_size, self._share.batch_size]
 
-    def _data_id(self) -> str:
-        self._data = self._data or _identify(self._table)
+    def _data_fields(self) -> dict[str, Any]:
+        self._data = self._data or describe_data(self._table)
         return self._data
 
     @cached_property
     def _order(self) -> dict[str, Any]:
-        each = self._sampling
-        return {
-            "samples": each.size,
-            "seed": each.seed,
-            "shuffle": each.shuffle,
-            "blocks": each.blocks and f"{each.blocks.per_window} of {each.blocks.rows} rows",
-            "weights": None if each.cumulative is None else digest_arrays([each.cumulative]),
-        }
+        return describe_order(self._sampling)
 
     def __repr__(self) -> str:
         return f"StreamDataset({len(self)} batches of {self._items.keys}, epoch {self.epoch})"
@@ -299,31 +340,3 @@ def _marked(batch: Any, padded: torch.Tensor) -> Any:
         f"mark_padded has no place in a batch of type {type(batch).__name__}. Have the transform "
         "return a dict or a plain tuple."
     )
-
-
-def _in_group() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
-def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    if rank is None and world_size is None:
-        if _in_group():
-            return torch.distributed.get_rank(), torch.distributed.get_world_size()
-        if os.environ.get("WORLD_SIZE", "1") != "1":
-            warn(
-                "WORLD_SIZE is set but torch.distributed is not initialized, so every rank would "
-                "get all the samples. Call init_process_group first, or pass rank and world_size."
-            )
-        return 0, 1
-    if rank is None or world_size is None or not 0 <= rank < world_size:
-        raise ValueError(f"Give both rank and a larger world_size, not {rank} and {world_size}.")
-    return int(rank), int(world_size)
-
-
-def _identify(table: Table) -> str:
-    """A digest of a table's data that survives a move, and an edit to the code that derives it."""
-    printer, digests = Fingerprinter(os.path.basename, versioned=True), {}
-    for name, column in table.columns():
-        with contextlib.suppress(UnidentifiedError):
-            digests[name] = printer.of(column)
-    return digest_json([sorted(table.fields), digests])

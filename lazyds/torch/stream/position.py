@@ -1,15 +1,18 @@
 """Where a stream is: its share of an epoch, and the start that its workers must agree on."""
 
+import os
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
+import torch.distributed
 
+from lazyds.errors import DatasetError, warn
 from lazyds.model.runs import Rows
 
 Remainder: TypeAlias = Literal["pad", "drop", "exact"]
-_EPOCH, _START, _LAST_START, _WORKERS, _FIELDS = range(5)
+_EPOCH, _START, _LAST_START, _WORKERS, _OWNER_ENDED, _SPENT, _FIELDS = range(7)
 _MOST_WORKERS = 1024
 
 
@@ -19,6 +22,10 @@ class RankShard:
 
     So after any number of steps, all ranks together have had one stretch of the order. One number
     says where that ends, and ranks of another number can go on from there.
+
+    Attributes:
+        pads_last: Deal the last step so that, with the ranks' batches end to end, all padding comes
+            last. Accelerate drops it by cutting there.
     """
 
     size: int
@@ -27,6 +34,7 @@ class RankShard:
     rank: int
     world_size: int
     remainder: Remainder
+    pads_last: bool = False
 
     @property
     def rows(self) -> int:
@@ -38,6 +46,13 @@ class RankShard:
     @property
     def steps(self) -> int:
         return -(-self.rows // self.batch_size)
+
+    @property
+    def unpadded_last_rows(self) -> int:
+        """How many rows of all ranks' last step are not padding, or 0 if none is."""
+        left = self.size - self.start
+        padded = self.remainder == "pad" and left % self.world_size
+        return left % (self.batch_size * self.world_size) if padded else 0
 
     def rows_before(self, position: int) -> int:
         """How many of this rank's rows come before a position of the epoch."""
@@ -51,10 +66,45 @@ class RankShard:
 
     def positions(self, indices: Rows) -> Rows:
         """Where this rank's rows are in the epoch. Those past its size are padding."""
-        return self.start + self.rank + indices * self.world_size
+        dealt = self.start + self.rank + indices * self.world_size
+        # A single repeat is last as it is.
+        if not self.pads_last or self.start + self.rows * self.world_size - self.size < 2:
+            return dealt
+        first = (self.steps - 1) * self.batch_size
+        stretch = self.start + first * self.world_size + self.rank * (self.rows - first)
+        return np.where(indices < first, dealt, stretch + indices - first)
 
     def position_after(self, steps: int) -> int:
         return min(self.size, self.start + steps * self.batch_size * self.world_size)
+
+
+def in_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """Those given, or else those of the process group, or else of a lone process."""
+    if rank is None and world_size is None:
+        if in_group():
+            return torch.distributed.get_rank(), torch.distributed.get_world_size()
+        return 0, 1
+    if rank is None or world_size is None or not 0 <= rank < world_size:
+        raise ValueError(f"Give both rank and a larger world_size, not {rank} and {world_size}.")
+    return int(rank), int(world_size)
+
+
+def check_alone() -> None:
+    """Object if a stream that takes every sample is about to run on one of several ranks."""
+    if in_group() and torch.distributed.get_world_size() > 1:
+        raise DatasetError(
+            "The stream was made before init_process_group, so every rank would get all the "
+            "samples. Make it afterwards, pass rank and world_size, or put it in a StreamLoader."
+        )
+    if not in_group() and os.environ.get("WORLD_SIZE", "1") != "1":
+        warn(
+            "WORLD_SIZE is set but torch.distributed is not initialized, so every rank would "
+            "get all the samples. Call init_process_group first, or pass rank and world_size."
+        )
 
 
 class Cursor:
@@ -90,6 +140,28 @@ class Cursor:
         """Whether worker processes ran that pass."""
         return bool(self._cells[_WORKERS])
 
+    @property
+    def spent(self) -> bool:
+        """Whether the owner or the first worker has given its last batch, since the last choice."""
+        return bool(self._cells[_SPENT])
+
+    def renew(self) -> None:
+        """Note that the next pass is meant to be of this epoch."""
+        self._cells[_SPENT] = 0
+
+    def last_batch_given(self, epoch: int, worker: int | None) -> None:
+        """Note it now, since a loop that knows the length never asks for more."""
+        cells = self._cells.numpy()
+        # A pass that was left before a move no longer counts.
+        if not worker and cells[_EPOCH] == epoch and cells[_FIELDS]:
+            cells[_SPENT], cells[_OWNER_ENDED] = 1, worker is None
+
+    def end_owner_pass(self) -> None:
+        """If the owner has taken the last batch of a pass, its start has served."""
+        cells = self._cells.numpy()
+        if cells[_OWNER_ENDED]:
+            cells[_START] = cells[_OWNER_ENDED] = 0
+
     def move(self, epoch: int, start: int) -> None:
         cells = self._cells.numpy()
         cells[:] = 0
@@ -98,6 +170,9 @@ class Cursor:
     def begin(self, worker: int | None) -> tuple[int, int]:
         """The epoch and the start of a pass that a worker, or the owner itself, now begins."""
         cells = self._cells.numpy()
+        self.end_owner_pass()
+        if not worker:
+            cells[_SPENT] = 0
         cells[_LAST_START], cells[_WORKERS] = cells[_START], worker is not None
         cells[_FIELDS + 2 * (worker or 0)] += 1
         return int(cells[_EPOCH]), int(cells[_START])

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import tracemalloc
+import warnings
 
 import numpy as np
 import psutil
@@ -23,6 +24,7 @@ from lazyds.torch.stream import reader
 from tests.making import numbered, ragged, ragged_rows, write_h5
 
 pytestmark = pytest.mark.filterwarnings("ignore:A memory_budget")
+REPEATS_AN_EPOCH = pytest.mark.filterwarnings("ignore:Epoch . was read to its end")
 ORDERS = {
     "global": {},
     "in order": {"shuffle": False},
@@ -63,6 +65,7 @@ def test_the_batches_are_the_same_however_they_are_read(hundred, order):
     assert all((batch["x"][:, 0] == batch["id"]).all() for batch in list(stream()))
 
 
+@REPEATS_AN_EPOCH
 @pytest.mark.parametrize("order", ORDERS)
 def test_resuming_at_any_batch_repeats_and_loses_nothing(hundred, order):
     def stream():
@@ -105,6 +108,7 @@ def test_resuming_reads_only_what_is_left(hundred, monkeypatch):
     assert len(list(stream)) == 2 and len(rows) == 12
 
 
+@REPEATS_AN_EPOCH
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.slow
 def test_the_epoch_and_the_position_reach_workers(hundred, persistent):
@@ -199,6 +203,7 @@ def test_padding_changes_a_tuple_only_when_asked(hundred):
         first(lambda item: item["x"], mark_padded=True)
 
 
+@REPEATS_AN_EPOCH
 def test_a_look_at_another_pass_does_not_move_the_state(hundred):
     stream = StreamDataset(hundred, 8)
     for step, _ in enumerate(stream, 1):
@@ -361,3 +366,45 @@ def test_no_way_out_of_the_loop_leaves_anything_behind(hundred, shuffle):
             os.kill(os.getpid(), signal.SIGINT)
     assert all(now <= then for now, then in zip(held(), before, strict=True))
     assert not [name for name in os.listdir("/dev/shm") if f"_{os.getpid()}_" in name]
+
+
+def test_an_epoch_that_starts_over_unasked_warns(hundred):
+    stream, in_order = StreamDataset(hundred, 8), StreamDataset(hundred, 8, shuffle=False)
+    next(iter(stream))
+    list(stream), stream.set_epoch(0), list(itertools.islice(stream, len(stream)))
+    list(in_order), list(in_order)
+    with pytest.warns(lazyds.LazydsWarning, match="starts over.*StreamLoader"):
+        list(stream)
+
+
+@pytest.mark.slow
+def test_the_first_worker_warns_of_an_epoch_that_starts_over(hundred):
+    stream = StreamDataset(hundred, 8)
+    loader = DataLoader(stream, batch_size=None, num_workers=2, worker_init_fn=warnings_raise)
+    for _ in range(2):
+        stream.set_epoch(0), list(loader)
+    with pytest.raises(lazyds.LazydsWarning, match="starts over"):
+        list(loader)
+
+
+def warnings_raise(_):
+    warnings.simplefilter("error", lazyds.LazydsWarning)
+
+
+@pytest.mark.parametrize("held", [False, True])
+def test_a_loop_that_stops_at_the_length_ends_a_resumed_pass(hundred, held):
+    stream = StreamDataset(hundred, 8, shuffle=False)
+    stream.set_step(11)
+    batches = iter(stream)
+    next(batches), next(batches)
+    assert len(stream) == 2
+    if not held:
+        del batches
+        assert len(stream) == 13
+    assert len(list(iter(stream))) == 13
+
+
+def test_a_stream_that_runs_outside_its_job_warns(hundred, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.warns(lazyds.LazydsWarning, match="WORLD_SIZE is set"):
+        iter(StreamDataset(hundred, 8))
