@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import xarray as xr
 
@@ -43,3 +43,23 @@ class Source(Protocol):
 
     def read(self, workspace: Workspace) -> xr.Dataset | Table:
         """Give the data, best lazily, with `sample` as the first dimension."""
+
+
+class Review(NamedTuple):
+    """What a built-in source makes of a table, be that fresh from its files or from a cache.
+
+    Attributes:
+        doubts: Warnings that it may be a misreading. Each names the option that reads it rightly.
+        is_outdated: Whether an earlier release read it in a way that is certainly wrong.
+    """
+
+    doubts: Sequence[str] = ()
+    is_outdated: bool = False
+
+
+def review(source: Source, table: Table, workspace: Workspace) -> Review:
+    """What the source's `_review` says. It runs on every cache hit, so it opens no source file."""
+    own = (
+        getattr(source, "_review", None) if type(source).__module__.startswith("lazyds.") else None
+    )
+    return own(table, workspace) if own else Review()

@@ -21,7 +21,7 @@ from lazyds.model.provenance import Root
 from lazyds.model.table import CACHE_ATTRS, Table
 from lazyds.model.views import RootedView
 from lazyds.progress import showing
-from lazyds.source_protocol import Source
+from lazyds.source_protocol import Source, review
 from lazyds.storage.remote import open_store
 from lazyds.storage.store import Store
 from lazyds.storage.urls import PathLike, StorageOptions
@@ -95,20 +95,28 @@ class CacheRequest:
     def recipe_of(self, source: Source) -> Recipe:
         return self._keyed(source_recipe(source, self.workspace))
 
+    def lookup(self, source: Source, recipe: Recipe) -> CacheLookup:
+        def is_outdated(found: FinishedBuild) -> bool:
+            return review(source, found.table(), self.workspace).is_outdated
+
+        return CacheLookup(self.root, recipe, self.force, is_outdated=is_outdated)
+
     def of_source(self, source: Source) -> FinishedBuild:
-        if not self.force and (found := CacheLookup(self.root, self.recipe_of(source)).find()[0]):
+        if not self.force and (found := self.lookup(source, self.recipe_of(source)).find()[0]):
+            for doubt in review(source, found.table(), self.workspace).doubts:
+                warn(doubt)
             return found
         table = read_source(source, self.workspace)
         try:
             # Reading may have fetched files, and so have shown what they link to.
-            return self._obtain(table, self.recipe_of(source))
+            return self._obtain(table, self.lookup(source, self.recipe_of(source)))
         finally:
             table.release()
 
     def of_table(self, table: Table) -> FinishedBuild:
         root = _only_root(table)
         if isinstance(root, SourceRoot) and root.schema == schema_of(table):
-            return self._obtain(table, self._keyed(root.recipe))
+            return self._obtain(table, self.lookup(root.source, self._keyed(root.recipe)))
         if isinstance(root, CacheRoot) and (itself := self._itself(root, table)):
             return itself
         table = _without_cache_attrs(narrow_ragged(table))
@@ -118,8 +126,14 @@ class CacheRequest:
                 f"This dataset's computation involves {problem}, which lazyds cannot identify, "
                 f"so every call builds a new cache. {problem.remedy}"
             )
+
+        def agrees(found: FinishedBuild) -> bool:
+            stored = {name: found.column(name) for name in found.layouts}
+            return BuildGraph(dict(table.columns())).agrees(stored)
+
+        check = agrees if derived.needs_spot_check else None
         return self._obtain(
-            table, self._keyed(derived.recipe), needs_spot_check=derived.needs_spot_check
+            table, CacheLookup(self.root, self._keyed(derived.recipe), self.force, check)
         )
 
     def _itself(self, root: CacheRoot, table: Table) -> FinishedBuild | None:
@@ -145,14 +159,7 @@ class CacheRequest:
         }
         return with_options(recipe, options)
 
-    def _obtain(
-        self, table: Table, recipe: Recipe, *, needs_spot_check: bool = False
-    ) -> FinishedBuild:
-        def agrees(found: FinishedBuild) -> bool:
-            stored = {name: found.column(name) for name in found.layouts}
-            return BuildGraph(dict(table.columns())).agrees(stored)
-
-        lookup = CacheLookup(self.root, recipe, self.force, agrees if needs_spot_check else None)
+    def _obtain(self, table: Table, lookup: CacheLookup) -> FinishedBuild:
         return lookup.obtain(lambda: table, self.compression, self.shard_bytes)
 
 

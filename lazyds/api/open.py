@@ -18,12 +18,12 @@ from lazyds.cache.read.shard_copies import ShardCopies
 from lazyds.convert.blocks import Chunks
 from lazyds.convert.dataset import from_dataset, to_dataset, to_indexed_dataset
 from lazyds.digests import digest_json
-from lazyds.errors import CacheError
+from lazyds.errors import CacheError, warn
 from lazyds.fetch.workspace import Workspace
 from lazyds.model.provenance import Root
 from lazyds.model.table import Table
 from lazyds.progress import showing
-from lazyds.source_protocol import Source
+from lazyds.source_protocol import Source, review
 from lazyds.sources.detect import SOURCE_SUFFIX, detect
 from lazyds.storage.remote import open_store
 from lazyds.storage.stages import MARKER
@@ -135,6 +135,8 @@ def read_source(source: Source, workspace: Workspace) -> Table:
     """A source's variables, each of which knows that it is the source's."""
     found = source.read(workspace)
     table = from_dataset(found) if isinstance(found, xr.Dataset) else found
+    for doubt in review(source, table, workspace).doubts:
+        warn(doubt)
     # A source that reads around the workspace has left no stamps to tell its states apart.
     state = (
         workspace.token()

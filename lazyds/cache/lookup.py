@@ -24,16 +24,20 @@ class CacheLookup:
 
     Attributes:
         agrees: Recomputes a sample and compares it, where the key may miss an edit to some code.
+        is_outdated: Tells a build that an earlier release read wrongly under the same key.
     """
 
     root: Store
     recipe: Recipe
     force: bool = False
     agrees: Callable[[FinishedBuild], bool] | None = None
+    is_outdated: Callable[[FinishedBuild], bool] | None = None
 
     def find(self) -> tuple[FinishedBuild | None, str]:
         """The cache if it can be trusted, and in words why or why not."""
         found, reason = look_up(self.root, self.recipe)
+        if found and self.is_outdated and self.is_outdated(found):
+            found, reason = None, "an earlier release of lazyds misread the source"
         if found and self.agrees and not self.agrees(found):
             found, reason = None, "a sample that was computed again differs from the cache"
             warn(

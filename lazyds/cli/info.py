@@ -9,7 +9,6 @@ import xarray as xr
 
 from lazyds.api.materialize import CacheRequest
 from lazyds.cache.format.attrs import plain
-from lazyds.cache.lookup import look_up
 from lazyds.cache.read.finished_build import FinishedBuild
 from lazyds.cli import arguments
 from lazyds.convert.dataset import from_dataset
@@ -59,7 +58,7 @@ def _status(
 ) -> tuple[FinishedBuild | None, dict[str, Any]]:
     root = open_store(cache_location(args.cache_dir), args.storage_options)
     request = CacheRequest(root, arguments.workspace_of(args), args.compression, args.shard_bytes)
-    stored, reason = look_up(root, request.recipe_of(source))
+    stored, reason = request.lookup(source, request.recipe_of(source)).find()
     return stored, {"cached": stored is not None, "reason": reason}
 
 
