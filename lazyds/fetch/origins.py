@@ -14,6 +14,7 @@ from typing import Any
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from lazyds.errors import LazydsError, MissingFileError, SourceError
+from lazyds.storage.file_systems import open_file_system
 from lazyds.storage.retry import Interrupted, is_transient
 from lazyds.storage.urls import StorageOptions, options_for, redact
 
@@ -74,9 +75,7 @@ def own_options(url: str, options: StorageOptions) -> dict[str, Any]:
 
 def file_system(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
     """The fsspec file system and path for a URL. It has forgotten any earlier listing."""
-    from fsspec import url_to_fs
-
-    system, path = url_to_fs(url, **options)
+    system, path = open_file_system(url, options)
     system.invalidate_cache()
     return system, path
 

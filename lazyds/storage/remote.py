@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 import fsspec
 
 from lazyds.errors import CacheError, SourceError
+from lazyds.storage.file_systems import open_file_system
 from lazyds.storage.retry import Interrupted, is_transient, retrying
 from lazyds.storage.store import FileInfo, LocalStore, Store, Write
 from lazyds.storage.urls import StorageOptions, is_url, options_for, redact
@@ -140,7 +141,7 @@ class RemoteStore:
             try:
                 # fsspec keeps one client for each process. Listings must show others' work.
                 options = {**self._options, "use_listings_cache": False}
-                return action(fsspec.core.url_to_fs(self._base, **options)[0])
+                return action(open_file_system(self._base, options)[0])
             except FileExistsError:
                 raise FileExistsError(where) from None
             except FileNotFoundError as error:
