@@ -2,6 +2,7 @@
 
 import os
 import stat
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ from typing import NamedTuple, Self
 
 from lazyds.errors import MissingFileError, SourceError
 from lazyds.storage.ranges import Range, fill_ranges
+
+_ON_WINDOWS = sys.platform == "win32"
 
 
 class Stamp(NamedTuple):
@@ -23,7 +26,11 @@ class Stamp(NamedTuple):
 
     @classmethod
     def of(cls, status: os.stat_result) -> Self:
-        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+        ctime = status.st_ctime_ns
+        if _ON_WINDOWS:
+            # From Python 3.12, `stat` gives the time of creation there, and `fstat` that of change.
+            ctime = getattr(status, "st_birthtime_ns", ctime)
+        return cls(status.st_size, status.st_mtime_ns, ctime, status.st_ino)
 
     def settle(self) -> None:
         """Wait for the file system's clock to tick: an edit within one tick leaves no trace."""
