@@ -6,14 +6,21 @@ import logging
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import NoReturn
 
 from lazyds.cli import arguments, building, demo, housekeeping, info
 from lazyds.errors import LazydsError
 from lazyds.progress import printable, showing
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        # It may quote an argument, such as a file's name that the shell put in for a pattern.
+        super().error(printable(message))
+
+
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser: argparse.ArgumentParser = _Parser(
         prog="lazyds", description="HDF5 files and image archives as Zarr caches for PyTorch."
     )
     parser.add_argument("--version", action="version", version=importlib.metadata.version("lazyds"))

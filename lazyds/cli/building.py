@@ -11,6 +11,7 @@ from lazyds.api.to_hdf5 import to_hdf5
 from lazyds.cache.read.finished_build import FinishedBuild
 from lazyds.cli import arguments
 from lazyds.errors import DatasetError
+from lazyds.progress import printable
 from lazyds.statistics.results import Moments, npz_path
 
 
@@ -67,7 +68,7 @@ def moments(args: argparse.Namespace) -> None:
     if other:
         report["frechet_distance"] = frechet_distance(result, other)
     lines = (f"{name.replace('_', ' ')}: {value}" for name, value in report.items())
-    print(json.dumps(report, indent=2) if args.json else "\n".join(lines))
+    print(json.dumps(report, indent=2) if args.json else "\n".join(map(printable, lines)))
 
 
 def build(args: argparse.Namespace) -> None:
@@ -88,7 +89,7 @@ def build(args: argparse.Namespace) -> None:
             storage_options=args.storage_options,
         )
     report = {"location": cached.encoding["source"], "checksum": cached.attrs["checksum"]}
-    print(json.dumps(report, indent=2) if args.json else report["location"])
+    print(json.dumps(report, indent=2) if args.json else printable(report["location"]))
 
 
 def export(args: argparse.Namespace) -> None:
@@ -102,4 +103,4 @@ def export(args: argparse.Namespace) -> None:
             chunk_rows=args.chunk_rows,
             legacy_darkening=args.legacy_darkening,
         )
-    print(path)
+    print(printable(str(path)))

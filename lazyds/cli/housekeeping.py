@@ -45,7 +45,7 @@ def verify(args: argparse.Namespace) -> int:
     elif problems:
         raise damage_error(stored, problems)
     else:
-        print(f"{stored.store.location} is sound ({format_bytes(stored.nbytes)})")
+        print(f"{printable(stored.store.location)} is sound ({format_bytes(stored.nbytes)})")
     return 1 if problems else 0
 
 
@@ -103,4 +103,4 @@ def _print(
         )
         print(printable(line.rstrip()))
     total = format_bytes(sum(each.size for each in found))
-    print(f"{len(found)} item{'s' * (len(found) != 1)}, {total}, {verb} {root.location}")
+    print(f"{len(found)} item{'s' * (len(found) != 1)}, {total}, {verb} {printable(root.location)}")

@@ -195,3 +195,17 @@ def test_names_cannot_steer_the_terminal(run, tmp_path):
         "ls"
     )
     assert "\x1b" not in shown and r"\x1b[31mred" in shown
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows allows no such name")
+def test_no_command_prints_a_control_character(run, tmp_path, capsys):
+    folder = tmp_path / "a\x1b[2Jb"
+    folder.mkdir()
+    source, where_to = write_h5(folder / "a.h5", x=np.arange(3)), ("--cache-dir", folder / "cache")
+    shown = [run("build", source, *where_to), run("export", source, "-o", folder / "b.h5")]
+    (cache,) = (folder / "cache").glob("a-*")
+    shown += [run("verify", cache), run("ls", *where_to), run("prune", *where_to)]
+    with pytest.raises(SystemExit):
+        run("ls", folder)
+    for text in (*shown, capsys.readouterr().err):
+        assert "a\\x1b[2Jb" in text and "\x1b" not in text
