@@ -21,6 +21,7 @@ SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm"),
 )
+_MOST_FOLDER_DEPTH = 256
 SIDECARS = ("cls", "txt", "json")
 # A member's kind is IMAGE, or one more than its place among SIDECARS.
 IMAGE = 0
@@ -183,6 +184,11 @@ class Listing:
             here = status.st_dev, status.st_ino
             if here in above and os.path.islink(path):
                 return
+            if len(above) > _MOST_FOLDER_DEPTH:
+                raise SourceError(
+                    f"{printable(root)} has folders more than {_MOST_FOLDER_DEPTH} deep. Move the "
+                    "images up, or name a folder further down."
+                )
             if relative and "/" not in relative:
                 self.folders.append(member_text(name))
             for entry in entries:

@@ -31,6 +31,11 @@ def opened(file: LocalFile) -> Iterator[h5py.File]:
         except Exception as error:
             # A change explains a failed read better than the failure does.
             file.check()
+            if isinstance(error, RecursionError):
+                raise SourceError(
+                    f"{file.label} has a type that is nested too deeply to read. Flatten it, or "
+                    "leave its dataset out with keys=."
+                ) from None
             if type(error) in (OSError, RuntimeError) and getattr(error, "errno", None) is None:
                 raise unreadable(file, error) from error
             raise

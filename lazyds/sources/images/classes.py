@@ -5,8 +5,9 @@ import json
 import numbers
 import os
 import re
+import reprlib
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from decimal import Decimal
 from typing import Any, TypeAlias
 
@@ -25,10 +26,31 @@ NUMBER = re.compile(r"[+-]?\d+(\.\d*)?([eE][+-]\d\d)?")
 
 def whole_number(value: object) -> int | None:
     """The integer that a value is or spells, if any."""
+    # A pickle may hold containers, or a number, that are far too large to spell.
+    if isinstance(value, Mapping | list | tuple | Set) or _is_huge(value):
+        return None
     if not NUMBER.fullmatch(text := str(value).strip()):
         return None
     number = Decimal(text)
     return int(number) if abs(number) < 2**63 and number == int(number) else None
+
+
+def _is_huge(value: object) -> bool:
+    return isinstance(value, int) and value.bit_length() > 1024
+
+
+def _is_name(value: object) -> bool:
+    return isinstance(value, str | numbers.Integral) and not _is_huge(value)
+
+
+def _shown(value: object) -> str:
+    """A value of any size or depth, for a message."""
+    brief = reprlib.Repr()
+    brief.maxlevel, brief.maxstring = 2, 80
+    try:
+        return printable(brief.repr(value)[:80])
+    except (ValueError, RecursionError):
+        return "something too large to show"
 
 
 def comparable(name: str) -> str:
@@ -64,8 +86,14 @@ def read_json(file: LocalFile) -> Any:
 
     try:
         return json.loads(read_text(file), object_pairs_hook=unique)
+    except SourceError:
+        raise
     except (json.JSONDecodeError, RecursionError) as error:
         raise SourceError(f"{file.label} is not valid JSON ({error}). Mend it there.") from None
+    except ValueError:
+        raise SourceError(
+            f"{file.label} holds a number of thousands of digits. Mend it there."
+        ) from None
 
 
 def fetch_beside(workspace: Workspace, path: str, folder: str) -> LocalFile:
@@ -103,15 +131,19 @@ def load_class_map(
     mapping = {}
     for name, value in found.items():
         number = whole_number(value)
-        if number is None or not isinstance(name, str | numbers.Integral):
+        if number is None or not _is_name(name):
             raise SourceError(
-                f"{label} maps {printable(repr(name))} to {printable(repr(value)[:80])}, but a "
-                "class map leads from names to whole numbers. Turn it round, or give a list of "
-                "names."
+                f"{label} maps {_shown(name)} to {_shown(value)}, but a class map leads from names "
+                "to whole numbers. Turn it round, or give a list of names."
             )
         # A name from `os.listdir` may stand for bytes that are no UTF-8.
-        text = str(name).encode(errors="surrogateescape").decode(errors="backslashreplace")
-        mapping[text] = number
+        try:
+            stored = str(name).encode(errors="surrogateescape")
+        except UnicodeEncodeError:
+            raise SourceError(
+                f"{label} has the name {_shown(name)}, with a lone surrogate. Mend it there."
+            ) from None
+        mapping[stored.decode(errors="backslashreplace")] = number
     return dict(sorted(mapping.items(), key=lambda pair: (pair[1], pair[0])))
 
 
@@ -130,9 +162,9 @@ def _numbered(names: Sequence[object], label: str, report: Report) -> dict[objec
     found: dict[object, int] = {}
     repeated = []
     for number, name in enumerate(names):
-        if not isinstance(name, str | numbers.Integral):
+        if not _is_name(name):
             raise SourceError(
-                f"Entry {number} of {label} is {printable(repr(name)[:80])}, and no name. Give a "
+                f"Entry {number} of {label} is {_shown(name)}, and no name. Give a "
                 "list of names, or a mapping from name to number."
             )
         if name in found:

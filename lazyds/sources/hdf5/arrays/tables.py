@@ -12,6 +12,7 @@ from lazyds.model.views import JoinedView
 from lazyds.sources.hdf5.arrays.columns import ragged_of, variable_column
 from lazyds.sources.hdf5.arrays.variables import FileVariable
 from lazyds.sources.hdf5.arrays.walk import ArrayWalk
+from lazyds.sources.hdf5.sizes import declared_bytes, hollow, is_hollow
 
 LEFT_OUT = "left_out"
 # Lengths closer than this ratio look like one length and a mistake.
@@ -19,12 +20,17 @@ _NEAR = 0.8
 # Other arrays count as constants while they hold this share of the samples' values, or this many.
 _SMALL_SHARE, _SMALL_SIZE = 0.1, 64
 _MOST_LISTED = 8
+# What may be declared and never written: of an array, of one row, and of what opening must read.
+_HOLLOW_BYTES, _HOLLOW_ROW_BYTES, _HOLLOW_INDEX_BYTES = 1 << 44, 1 << 32, 1 << 27
 
 
 def join_files(
     workspace: Workspace, walks: Sequence[ArrayWalk], group: str, *, chosen: bool
 ) -> Table:
     """The files' variables, joined along `sample`. What is left out is reported once."""
+    for walk in walks:
+        for name, each in walk.variables.items():
+            _check_size(name, each)
     # A last file may have so few rows that it would not show which arrays hold the samples.
     model = max(walks, key=lambda walk: sum(each.size for each in walk.variables.values()))
     label = model.file.label
@@ -60,6 +66,18 @@ def join_files(
     elif not fields:
         warn(f"{label} holds no datasets{f' under {group!r}' if group else ''}.")
     return Table(fields, ragged, attrs)
+
+
+def _check_size(name: str, variable: FileVariable) -> None:
+    storage, itemsize = variable.storage, variable.storage.dtype.itemsize
+    size = declared_bytes(storage.shape, itemsize)
+    files = {storage.file, *(b.file for b in storage.backing), *(s[0] for s in storage.segments)}
+    stored = sum(file.stamp.size for file in files)
+    is_index = variable.is_ragged or variable.is_scale or name == SAMPLE
+    if is_hollow(size, stored, _HOLLOW_INDEX_BYTES if is_index else _HOLLOW_BYTES) or is_hollow(
+        declared_bytes(storage.shape[1:], itemsize), stored, _HOLLOW_ROW_BYTES
+    ):
+        raise hollow(f"{storage.label}, of shape {storage.shape},", size, stored)
 
 
 def _check_alike(walk: ArrayWalk, model: ArrayWalk, along: set[str]) -> None:

@@ -20,11 +20,11 @@ from lazyds.sources.hdf5.arrays.variables import (
 from lazyds.sources.hdf5.attrs import read_attrs
 from lazyds.sources.hdf5.handles import flush_writers, opened, unreadable
 from lazyds.sources.hdf5.names import collision, name_text, variable_name
+from lazyds.sources.hdf5.sizes import MOST_DEPTH
 from lazyds.sources.hdf5.types import is_verbatim
 from lazyds.storage.local import LocalFile
 
 MOST_OBJECTS = 5000
-MOST_DEPTH = 64
 # HDF5's own limit on links that lead to links.
 _MOST_HOPS = 16
 _MOST_LISTED = 40

@@ -1,6 +1,7 @@
 """Opening what a group holds, and nothing that lies in another file."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -9,6 +10,10 @@ from h5py import h5a, h5d, h5g, h5l, h5o
 
 from lazyds.errors import SourceError
 from lazyds.sources.hdf5.names import name_text
+from lazyds.sources.hdf5.sizes import MOST_DEPTH
+
+# Each way to a group counts, and a few dozen groups that link twice to the next have billions.
+_MOST_GROUPS = 20_000
 
 
 def link_names(group: h5g.GroupID) -> list[bytes]:
@@ -90,17 +95,25 @@ class GroupOpener:
             if isinstance(member, h5d.DatasetID):
                 yield path, member
 
-    def all(
-        self, group: h5g.GroupID, at: bytes, above: tuple[h5g.GroupID, ...] = ()
-    ) -> Iterator[tuple[bytes, Any]]:
+    def all(self, group: h5g.GroupID, at: bytes) -> Iterator[tuple[bytes, Any]]:
         """Every dataset in a group, at any depth, with its path. A link back up is passed over."""
-        for name in link_names(group):
-            member = self.open(group, name, at, h5d.open)
+        return self._below(at, b"", (group,), itertools.count())
+
+    def _below(
+        self, at: bytes, path: bytes, groups: tuple[h5g.GroupID, ...], visits: Iterator[int]
+    ) -> Iterator[tuple[bytes, Any]]:
+        if len(groups) > MOST_DEPTH + 1 or next(visits) > _MOST_GROUPS:
+            raise SourceError(
+                f"The record {name_text(at)} in {self.label} has groups more than {MOST_DEPTH} "
+                f"deep, or more than {_MOST_GROUPS:,} of them. Name the group that holds the "
+                "records with group=, or read chosen datasets with lazyds.HDF5 and keys=."
+            )
+        for name in link_names(groups[-1]):
+            member = self.open(groups[-1], name, at + path, h5d.open)
             if isinstance(member, h5d.DatasetID):
-                yield name, member
-            elif isinstance(member, h5g.GroupID) and member not in (*above, group):
-                for path, dataset in self.all(member, at + name + b"/", (*above, group)):
-                    yield name + b"/" + path, dataset
+                yield path + name, member
+            elif isinstance(member, h5g.GroupID) and member not in groups:
+                yield from self._below(at, path + name + b"/", (*groups, member), visits)
 
     def expect_here(self, member: Any, path: bytes) -> None:
         """Raise if a soft link has led into another file."""

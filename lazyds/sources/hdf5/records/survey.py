@@ -36,6 +36,7 @@ from lazyds.sources.hdf5.records.keys import (
     plain_leaves,
 )
 from lazyds.sources.hdf5.records.options import RecordOptions
+from lazyds.sources.hdf5.sizes import declared_bytes, hollow, is_hollow
 from lazyds.sources.hdf5.types import is_verbatim
 from lazyds.storage.local import LocalFile
 
@@ -43,6 +44,8 @@ _COUNT, _GROUPED = b"n_configs", b"grouped_n_configs"
 _BOOKKEEPING = (_COUNT, _GROUPED, b"grouped_names", b"grouped_indices")
 _NUMBERS = tuple(name.encode() for name in ATOMIC_NUMBERS)
 _UNITS = (b"u", b"units", b"unit")
+# What all the records of a file may declare and never have written.
+_HOLLOW_BYTES = 1 << 32
 
 
 @dataclass
@@ -101,6 +104,7 @@ class _RecordWalk:
     ) -> None:
         self.survey, self.number, self.handle = survey, number, handle
         self.label = survey.files[number].label
+        self.declared, self.stored = 0, survey.files[number].stamp.size
         self.members = GroupOpener(handle, self.label)
         self.parent = options.group
         self.wanted = options.keys and {path.encode() for path in options.keys.values()}
@@ -144,6 +148,7 @@ class _RecordWalk:
         # Without a declared count every key has a say in what the axes mean, asked for or not.
         only = self.wanted and count != UNKNOWN and {*self.wanted, b"atomic_numbers"}
         members, at = self.members, path + b"/"
+        self.declare(8 * max(0, count), path, _COUNT)
         found = dict(members.named(group, only, at) if only else members.all(group, at))
         for attr in attr_names(group):
             if attr in found:
@@ -165,6 +170,12 @@ class _RecordWalk:
             # There is none, or it is not one number and so a key like any other.
             return UNKNOWN
         return max(int(self.count), UNKNOWN)
+
+    def declare(self, size: int, at: bytes, path: bytes) -> None:
+        self.declared += size
+        if is_hollow(self.declared, self.stored, _HOLLOW_BYTES):
+            what = f"{name_text(at + b'/' + path)} in {self.label}, with the records before it,"
+            raise hollow(what, self.declared, self.stored)
 
     def add_record(self, name: str, path: bytes, count: int) -> int:
         survey = self.survey
@@ -199,6 +210,7 @@ class _RecordWalk:
             return key, Form(shape, dtype, None), IN_ATTR
         if self.wanted and path not in self.wanted and path not in _NUMBERS:
             return key, Form(shape, dtype, None), IN_DATASET
+        self.declare(declared_bytes(shape, dtype.itemsize), at, path)
         offset = member.get_offset()
         # Behind a user block, HDF5 gives the block's last byte for data that was never written.
         if offset is None or offset < self.userblock:
@@ -246,6 +258,8 @@ class _RecordWalk:
     def systems(self, group: h5g.GroupID, path: bytes, found: dict[bytes, Any]) -> None:
         """Add a record for each of the systems that modelforge has packed into one group."""
         packed = h5py.Group(group)
+        for name in _BOOKKEEPING[1:]:
+            self.declare(8 * packed[name].size, path, name)
         counts = np.ravel(packed[_GROUPED][()]).tolist()
         names = np.ravel(packed[b"grouped_names"][()]).tolist()
         if min(counts, default=0) < 0 or sum(counts) != packed[b"grouped_indices"].size:
