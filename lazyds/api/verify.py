@@ -6,9 +6,10 @@ import os
 import xarray as xr
 
 from lazyds.api.open import find_build
-from lazyds.cache.format.metadata import METADATA, content_checksum
+from lazyds.cache.format.metadata import METADATA
 from lazyds.cache.read.finished_build import FinishedBuild
-from lazyds.cache.write.tasks import audit, run
+from lazyds.cache.write.scheduling import run
+from lazyds.cache.write.tasks import audit
 from lazyds.errors import CacheError
 from lazyds.progress import progress as reporting
 from lazyds.progress import showing
@@ -27,7 +28,7 @@ def verify(
     """Reread every byte of a cache, given opened or by its path, against the stored checksums.
 
     Raises:
-        CacheError: It names each shard that is missing or damaged.
+        CacheError: The metadata is damaged, or it names each shard that is missing or damaged.
     """
     stored = build_of(cache, storage_options)
     with showing(progress):
@@ -61,11 +62,6 @@ def build_of(cache: xr.Dataset | PathLike, options: StorageOptions = None) -> Fi
 def find_damage(stored: FinishedBuild) -> dict[str, str]:
     """What is wrong with each bad file, by its name within the cache."""
     problems = {}
-    arrays = {
-        n: (stored.dims(n), each, stored.shard_infos[n]) for n, each in stored.layouts.items()
-    }
-    if content_checksum(arrays) != stored.checksum:
-        problems[METADATA] = "its arrays do not match the cache's checksum"
     for name, node in stored.nodes.items():
         try:
             intact = json.loads(stored.store.read(f"{name}/{METADATA}")) == node

@@ -17,7 +17,7 @@ from lazyds.storage.stages import MARKER, STAGES
 from lazyds.storage.store import TEMPORARY_SUFFIX, LocalStore, Store
 
 State = Literal["current", "superseded", "unfinished", "building", "damaged", "newer format"]
-_BUILD_FILE = re.compile(rf"(.+/)?zarr\.json|.+/c(\.\d+)*|.+{re.escape(TEMPORARY_SUFFIX)}")
+_BUILD_FILE = re.compile(rf"(?s)(.+/)?zarr\.json|.+/c(\.\d+)*|.+{re.escape(TEMPORARY_SUFFIX)}")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Columns for variables that lazyds cannot read directly: edited ones, and other libraries'."""
 
+import contextlib
 import datetime
 from typing import Any
 
@@ -30,7 +31,7 @@ def conform(
             f"A block of {name!r} was declared with shape {shape} but came out as {array.shape}. "
             "Declare its true chunks or output sizes, and give every row one shape."
         )
-    if dtype == TEXT and array.dtype.kind in "OS":
+    if dtype == TEXT and array.dtype.kind in "OSU":
         return _text(array, name)
     if plain_dtype(array.dtype) != dtype and not np.can_cast(array.dtype, dtype):
         raise DatasetError(
@@ -42,13 +43,29 @@ def conform(
 
 def _text(array: Array, name: str) -> Array:
     try:
-        texts = [str.__str__(v.decode() if isinstance(v, bytes) else v) for v in array.flat]
+        if array.dtype.kind == "U":
+            # What NumPy cannot cast is left to the slow way, which finds the string at fault.
+            with contextlib.suppress(TypeError, UnicodeEncodeError):
+                return np.asarray(array, TEXT, order="C")
+        return np.array(list(map(_own_text, array.flat)), TEXT).reshape(array.shape)
+    except UnicodeEncodeError as error:
+        raise DatasetError(
+            f"{name!r} holds text with a lone surrogate, which UTF-8 cannot store: "
+            f"{error.object[max(0, error.start - 40) : error.end]!a}. A file name that is not "
+            "UTF-8 has them. Escape it with text.encode(errors='backslashreplace').decode()."
+        ) from None
     except (TypeError, UnicodeDecodeError) as error:
         raise DatasetError(
             f"{name!r} holds objects that are not all text, which Zarr cannot store. "
             + _remedy(name, array.flat[0])
         ) from error
-    return np.array(texts, TEXT).reshape(array.shape)
+
+
+def _own_text(value: Any) -> str:
+    if isinstance(value, bytes):
+        return value.decode()
+    # NumPy leaves a UTF-8 copy in each other string that it reads, which would double the user's.
+    return str.__str__(value) if str.isascii(value) else str.encode(value).decode()
 
 
 def _remedy(name: str, example: object) -> str:
@@ -63,6 +80,8 @@ class DaskColumn(Column):
     """A dask array that is not one of ours, or no longer is. Slow to read, and never wrong."""
 
     uses_dask = True
+    # Only computing could tell, which making a view must not do. Builds and streams find out.
+    string_bytes = 0
 
     def __init__(self, array: da.Array, name: str) -> None:
         self.array, self.name = array, name

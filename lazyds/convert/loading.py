@@ -10,6 +10,7 @@ from lazyds.convert.blocks import computation_of
 from lazyds.convert.columns import conform
 from lazyds.model.arrays import MemoryColumn, PackedTextColumn, pack_text
 from lazyds.model.column import SLAB_BYTES, TEXT, Array, Column
+from lazyds.model.runs import Rows, offsets_of
 from lazyds.model.table import Ragged, Table
 
 
@@ -23,9 +24,9 @@ def load_table(
     """The same table, each of whose columns is what `hold` makes of its values."""
 
     def load(name: str, column: Column) -> Column:
+        if column.dtype == TEXT and len(column.shape) == 1:
+            return PackedTextColumn(*map(hold, _load_text(name, column, pool, slab_bytes, advance)))
         values = _load(name, column, pool, slab_bytes, advance)
-        if values.dtype == TEXT and values.ndim == 1:
-            return PackedTextColumn(*map(hold, pack_text(values.tolist())))
         return hold(values) if values.dtype != TEXT else MemoryColumn(values)
 
     fields = {
@@ -45,15 +46,40 @@ def _load(
         values = computation_of(column).compute(scheduler="threads", pool=pool)
         advance(column.nbytes)
         return np.require(conform(values, name, column.dtype, column.shape), None, ["O", "W"])
-    out = column.empty(len(column))
-    unit = max(column.grain, column.block_rows or 1)
-    step = max(1, slab_bytes // max(1, column.row_bytes) // unit) * unit
+    out, step = column.empty(len(column)), _step(column, slab_bytes)
 
     def fill(start: int) -> int:
         slab = column.read(start, min(start + step, len(column)))
         out[start : start + step] = slab
-        return slab.nbytes
+        return len(slab) * column.row_bytes
 
     for size in pool.map(fill, range(0, len(column), step)):
         advance(size)
     return out
+
+
+def _load_text(
+    name: str, column: Column, pool: Executor, slab_bytes: int, advance: Callable[[int], object]
+) -> tuple[Array, Rows]:
+    """Text is packed a slab at a time, since each step from array to bytes makes a copy."""
+    if column.uses_dask:
+        column, advance = MemoryColumn(_load(name, column, pool, slab_bytes, advance)), lambda _: 0
+    # Each slab is held three or four times over while it is packed.
+    step = _step(column, slab_bytes // 4 if column.has_long_text else slab_bytes)
+    utf8, counts = bytearray(), [np.empty(0, np.int64)]
+
+    def pack(start: int) -> tuple[Array, Rows]:
+        return pack_text(column.read(start, min(start + step, len(column))).tolist())
+
+    for packed, offsets in pool.map(pack, range(0, len(column), step)):
+        utf8 += packed.data
+        counts.append(np.diff(offsets))
+        advance(len(counts[-1]) * column.row_bytes)
+    return np.frombuffer(utf8, np.uint8), offsets_of(np.concatenate(counts))
+
+
+def _step(column: Column, slab_bytes: int) -> int:
+    rows = slab_bytes // max(1, column.row_bytes)
+    # What a source would have read at once was set before its strings were seen.
+    unit = max(column.grain, 1 if column.has_long_text else column.block_rows or 1)
+    return max(1, rows // unit) * unit

@@ -1,7 +1,9 @@
 """Columns whose values are plain arrays: in memory, in a `.npy` file, or all the same."""
 
 import contextlib
+import errno
 import itertools
+import math
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -73,6 +75,10 @@ def reading_index(path: str | os.PathLike[str]) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, EOFError) as error:
+        if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+            raise CacheError(
+                f"The index {path} does not fit in this process's address space. Raise `ulimit -v`."
+            ) from error
         raise CacheError(
             f"The index {path} cannot be read ({error}). Delete its folder if that is still "
             "there, and open the source again."
@@ -100,6 +106,7 @@ class PackedTextColumn(Column):
     def __init__(self, utf8: Column, offsets: Column) -> None:
         self.inputs = self.utf8, self.offsets = utf8, offsets
         self.shape, self.dtype = (len(offsets) - 1,), TEXT
+        self.string_bytes = math.ceil(len(utf8) / max(1, len(self)))
 
     def take(self, rows: Rows) -> Array:
         starts = self.offsets.take(rows)

@@ -1,17 +1,22 @@
 """The reader behind one variable."""
 
 import copy
+import json
 import math
 import uuid
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from lazyds.digests import digest_arrays
+from lazyds.errors import LazydsError
 from lazyds.model.provenance import KnownRoot, Provenance, Root
 from lazyds.model.runs import Rows, expand_runs, merge_runs, offsets_of
+from lazyds.model.text import LONG_STRING_BYTES, sampled_string_bytes
 from lazyds.threads import cached_property
 
 Array: TypeAlias = NDArray[Any]
@@ -20,6 +25,18 @@ TEXT = np.dtypes.StringDType()
 SLAB_BYTES = 8 << 20
 # Past this many rows to a run, a read for each run beats listing every row.
 _LONG_RUN = 256
+
+
+@dataclass
+class Allowance:
+    """The bytes that some columns may still keep between reads. A race overdraws it by a chunk."""
+
+    left: int
+
+    def claim(self, size: int) -> bool:
+        if granted := size <= self.left:
+            self.left -= size
+        return granted
 
 
 class Column:
@@ -48,11 +65,39 @@ class Column:
 
     @property
     def row_bytes(self) -> int:
-        return math.prod(self.shape[1:]) * self.dtype.itemsize
+        return math.prod(self.shape[1:]) * self.item_bytes
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return math.prod(self.shape) * self.item_bytes
+
+    @property
+    def item_bytes(self) -> int:
+        """The size of a value: its dtype's, or for long text that of its mean string."""
+        return self.string_bytes if self.has_long_text else self.dtype.itemsize
+
+    @property
+    def has_long_text(self) -> bool:
+        is_text = self.dtype.kind == "T" and bool(self.shape) and math.prod(self.shape) > 0
+        return is_text and self.string_bytes > LONG_STRING_BYTES
+
+    @cached_property
+    def string_bytes(self) -> int:
+        """The mean size of a string, in a column that has some. The same data gives the same size.
+
+        Override it where that can be told without reading a sample.
+        """
+        try:
+            return sampled_string_bytes(self.take, self.shape)
+        except LazydsError:
+            # That is for a read of those rows to report.
+            return 0
+
+    @property
+    def read_rows(self) -> int:
+        """`block_rows`, which is set before any string is seen, cut to a slab of long text."""
+        rows = self.block_rows or 1
+        return min(rows, max(1, SLAB_BYTES // self.row_bytes)) if self.has_long_text else rows
 
     def take(self, rows: Rows) -> Array:
         """Some rows, in any order and with repeats."""
@@ -106,6 +151,10 @@ class Column:
         """The column as a build reads it. Override it to add checks too slow for training."""
         return self
 
+    def keeping(self, allowance: Allowance) -> "Column":
+        """The column for a reader with a budget. Override it if reads keep what they decode."""
+        return self
+
     def release(self) -> None:
         """Close any file that is held open. A later read opens it again."""
         for column in self.inputs:
@@ -153,6 +202,17 @@ class ColumnView(Column):
         view = copy.copy(self)
         view.inputs = tuple(column.for_storage() for column in self.inputs)
         return view
+
+    def keeping(self, allowance: Allowance) -> Column:
+        view = copy.copy(self)
+        view.inputs = tuple(column.keeping(allowance) for column in self.inputs)
+        return view
+
+    @cached_property
+    def string_bytes(self) -> int:
+        filled = [each for each in self.inputs if len(each) > 0]
+        total = sum(len(each) * each.string_bytes for each in filled)
+        return math.ceil(total / max(1, sum(map(len, filled))))
 
 
 class SliceView(ColumnView):
@@ -215,6 +275,9 @@ class ContentRoot(Root):
     def key(self) -> str:
         # Hashed afresh, since a view shares the memory of an array that may be edited in place.
         column = self._column
+        if column.has_long_text:
+            self._key = _digest_long_text(column)
+            return self._key
         slabs = (slab for _, slab in column.slabs()) if column.nbytes and column.shape else None
         self._key = digest_arrays(slabs or [column.load()])
         return self._key
@@ -222,3 +285,19 @@ class ContentRoot(Root):
     def __reduce__(self) -> tuple[type[KnownRoot], tuple[str, str]]:
         # Every task of a variable carries its provenance, and must not carry all its values.
         return KnownRoot, (self.token, self._key or self.key())
+
+
+def _digest_long_text(column: Column) -> str:
+    """What `digest_arrays` gives for slabs cut as for short text, without holding one.
+
+    So a key does not depend on how long the strings were found to be.
+    """
+    digest = xxhash.xxh3_128()
+    step = max(1, SLAB_BYTES // (math.prod(column.shape[1:]) * TEXT.itemsize))
+    for start, slab in column.slabs():
+        for row, values in enumerate(slab.tolist(), start):
+            shape = (min(step, len(column) - row), *column.shape[1:])
+            before = ", " if row % step else f"{']' * (row > 0)}{TEXT}{shape}["
+            digest.update((before + json.dumps(values)).encode())
+    digest.update(b"]")
+    return digest.hexdigest()

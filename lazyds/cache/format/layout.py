@@ -7,6 +7,7 @@ from typing import Any, Literal, Self, TypeAlias
 import numpy as np
 
 from lazyds.model.column import TEXT
+from lazyds.model.text import LONG_STRING_BYTES
 from lazyds.threads import cached_property
 
 Compression: TypeAlias = Literal["zstd"] | None
@@ -17,19 +18,24 @@ SHARD_BYTES = 128 << 20
 # A small variable gets up to this many shards, since each is one writer's work.
 _WRITERS = 16
 _SMALLEST_SHARD_BYTES = 8 << 20
-# The layout must be fixed before any string is seen.
+# All short text is laid out alike, so that its checksum does not turn on a sample.
 _ASSUMED_STRING_BYTES = 128
 
 
 @dataclass(frozen=True)
 class ShardLayout:
-    """Shards hold whole chunks, and chunks hold whole rows. A scalar counts as one row."""
+    """Shards hold whole chunks, and chunks hold whole rows. A scalar counts as one row.
+
+    Attributes:
+        string_bytes: For text, the mean size of a string if that is known.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     chunk_rows: int
     shard_rows: int
     compression: Compression
+    string_bytes: int | None = None
 
     @classmethod
     def plan(
@@ -38,16 +44,18 @@ class ShardLayout:
         dtype: np.dtype[Any],
         compression: Compression,
         shard_bytes: int | None = None,
+        string_bytes: int | None = None,
     ) -> Self:
         """The layout for a variable. It depends on nothing else, such as who builds it."""
-        unit = cls(shape, dtype, 1, 1, compression)
+        unit = cls(shape, dtype, 1, 1, compression, string_bytes)
         rows, row_bytes = max(1, unit.rows), max(1, unit.row_bytes)
         if shard_bytes is None:
             shard_bytes = min(max(rows * row_bytes // _WRITERS, _SMALLEST_SHARD_BYTES), SHARD_BYTES)
         chunk_rows = min(rows, max(1, min(CHUNK_BYTES, shard_bytes) // row_bytes))
         chunks = math.ceil(rows / chunk_rows)
         shards = math.ceil(chunks / math.ceil(shard_bytes / (chunk_rows * row_bytes)))
-        return cls(shape, dtype, chunk_rows, math.ceil(chunks / shards) * chunk_rows, compression)
+        shard_rows = math.ceil(chunks / shards) * chunk_rows
+        return cls(shape, dtype, chunk_rows, shard_rows, compression, string_bytes)
 
     @cached_property
     def rows(self) -> int:
@@ -61,6 +69,8 @@ class ShardLayout:
     def row_bytes(self) -> int:
         """Exact, except for text."""
         size = _ASSUMED_STRING_BYTES if self.is_text else self.dtype.itemsize
+        if self.string_bytes and self.string_bytes > LONG_STRING_BYTES:
+            size = self.string_bytes
         return math.prod(self.shape[1:]) * size
 
     @property

@@ -3,34 +3,59 @@
 import datetime
 import hashlib
 import json
+import re
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lazyds.cache.format.attrs import to_stored
+from lazyds.cache.format.integrity import with_digest
 from lazyds.cache.format.layout import ShardLayout
 from lazyds.cache.format.shards import ZSTD_LEVEL, ShardInfo
 from lazyds.convert.dataset import all_fields
 from lazyds.errors import DatasetError
 from lazyds.model.arrays import ConstantColumn
 from lazyds.model.table import CACHE_ATTRS, Field, Table
-from lazyds.storage.store import Store, write
+from lazyds.progress import shortened
+from lazyds.storage.store import TEMPORARY_SUFFIX, Store, write
 
 FORMAT = 1
 METADATA = "zarr.json"
+# The folder in a build that holds what is not yet in shards.
+STAGING = f"blocks{TEMPORARY_SUFFIX}"
+# What nearly every file system allows a folder's name.
+_MOST_NAME_BYTES = 255
+_NOT_ON_WINDOWS = re.compile(r'(?is)[<>:"|?*\x01-\x1f]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)')
 
 
 def check_storable(table: Table) -> None:
     """Refuse, before any work, what Zarr has no place for."""
-    for name, each in table.fields.items():
-        if name in ("", ".", "..", METADATA) or any(c in name for c in "/\\\0"):
-            raise DatasetError(f"{name!r} cannot name a Zarr array. Rename the variable.")
+    for name, each in all_fields(table).items():
+        if cause := _unfit_name(name):
+            raise DatasetError(
+                f"{shortened(repr(name), 80)} cannot name a Zarr array: {cause}. Rename the "
+                "variable with ds.rename, or in a source with keys={'new_name': 'path/in/file'}."
+            )
         dtype = each.column.dtype
         if dtype.kind not in "biufcmMT" or dtype.char in "gG":
             raise DatasetError(
                 f"{name!r} has dtype {dtype}, which Zarr has no registered type for. Convert it "
                 "with astype, give each field a variable of its own, or drop it."
             )
+
+
+def _unfit_name(name: str) -> str | None:
+    """Why a variable cannot have a folder of its name, if it cannot."""
+    # Some file systems ignore case.
+    if name.lower() in ("", ".", "..", METADATA, STAGING):
+        return "a cache uses that name itself"
+    if found := re.search(r"[/\\\0\ud800-\udfff]", name):
+        return f"it holds {found[0]!r}"
+    if len(name.encode()) > _MOST_NAME_BYTES:
+        return f"it is longer than {_MOST_NAME_BYTES} bytes"
+    on_windows = sys.platform == "win32"
+    return "Windows allows no such folder" if on_windows and _NOT_ON_WINDOWS.search(name) else None
 
 
 def content_checksum(
@@ -71,6 +96,8 @@ def metadata_files(
             variables[name] = {"is_coord": each.is_coord, "exact_attrs": exact}
             if name in layouts:
                 variables[name]["shards"] = [list(info) for info in shard_infos[name]]
+                if layouts[name].is_text:
+                    variables[name]["string_bytes"] = layouts[name].string_bytes
         if coords := [name for name, each in fields.items() if each.is_coord]:
             attrs["coordinates"] = " ".join(coords)
         arrays = {name: (fields[name].dims, layouts[name], shard_infos[name]) for name in layouts}
@@ -86,7 +113,8 @@ def metadata_files(
         }
         group.update_attributes(attrs)
         zarr.consolidate_metadata(store, zarr_format=3)
-    return {name: buffer.to_bytes() for name, buffer in files.items()}
+    contents = {name: buffer.to_bytes() for name, buffer in files.items()}
+    return contents | {METADATA: with_digest(contents[METADATA])}
 
 
 def write_metadata(store: Store, files: Mapping[str, bytes]) -> None:

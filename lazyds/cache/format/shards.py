@@ -8,7 +8,10 @@ sharded, and is one chunk alone.
 """
 
 import itertools
-from collections.abc import Iterator
+import math
+import struct
+from array import array
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import google_crc32c
@@ -23,9 +26,12 @@ from lazyds.storage.store import Store, Write
 
 CRC_BYTES = 4
 ZSTD_LEVEL = 3
+ZSTD_HEADER_BYTES = 18
 _DIGEST_BYTES = 16
 _BLOCK_BYTES = 2 << 20
 _ABSENT = 2**64 - 1
+# A chunk of text is the number of its strings, and then each after its length.
+_LENGTH = struct.Struct("<I")
 
 
 class ShardInfo(NamedTuple):
@@ -84,8 +90,8 @@ def _payloads(layout: ShardLayout, rows: Column) -> Iterator[Array]:
     length, size = len(rows) if layout.shape else 1, layout.chunk_rows
     wanted = max(SLAB_BYTES // layout.row_bytes, 1)
     # Reading less than a source's own block would decode that block again and again.
-    if rows.block_rows and rows.block_rows * layout.row_bytes <= 16 * SLAB_BYTES:
-        wanted = max(wanted, rows.block_rows)
+    if rows.block_rows and rows.read_rows * layout.row_bytes <= 16 * SLAB_BYTES:
+        wanted = max(wanted, rows.read_rows)
     step = -(-wanted // size) * size
     for start in range(0, length, step):
         slab = rows.read(start, min(start + step, length)) if layout.shape else rows.load()[None]
@@ -149,6 +155,38 @@ def decode_chunk(layout: ShardLayout, stored: Array) -> Array:
     return np.asarray(values).reshape(layout.chunk_rows, *layout.shape[1:])
 
 
+def index_text(layout: ShardLayout, stored: Array) -> tuple[Array, Sequence[int]]:
+    """A stored chunk of text with no string decoded, for `strings_in`."""
+    payload, edges = unpack_chunk(layout, stored), array("q", [_LENGTH.size])
+    for _ in range(_LENGTH.unpack_from(payload.data)[0]):
+        edges.append(edges[-1] + _LENGTH.size + _LENGTH.unpack_from(payload.data, edges[-1])[0])
+    return payload, edges
+
+
+def strings_in(payload: Array, edges: Sequence[int], first: int, count: int) -> list[str]:
+    """Some consecutive strings of what `index_text` gave."""
+    spans = itertools.pairwise(edges[first : first + count + 1])
+    return [str(payload.data[begin + _LENGTH.size : end], "utf-8") for begin, end in spans]
+
+
+def text_overhead(layout: ShardLayout) -> int:
+    """The bytes in a chunk of text that are not its strings'."""
+    return _LENGTH.size * (1 + _values_in_chunk(layout))
+
+
+def unpacked_bytes(header: bytes) -> int:
+    """The size of a compressed chunk's content, from the frame header of RFC 8878."""
+    if len(header) < 6 or header[:4] != b"\x28\xb5\x2f\xfd":
+        raise DamageError("a chunk is not Zstandard")
+    flags = header[4]
+    single_segment = flags >> 5 & 1
+    start, width = (
+        6 - single_segment + (0, 1, 2, 4)[flags & 3],
+        (single_segment, 2, 4, 8)[flags >> 6],
+    )
+    return int.from_bytes(header[start : start + width], "little") + 256 * (width == 2)
+
+
 def audit_shard(store: Store, layout: ShardLayout, shard: int, info: ShardInfo | None) -> ShardInfo:
     """Reread a whole shard against `info` or, without that, against its own digest."""
     try:
@@ -160,7 +198,11 @@ def audit_shard(store: Store, layout: ShardLayout, shard: int, info: ShardInfo |
     check_size(len(content), info)
     edges, digest = read_footer(layout, shard, footer, info).tolist(), xxhash.xxh3_128()
     for begin, end in itertools.pairwise(edges):
-        digest.update(unpack_chunk(layout, content[begin:end]).data)
+        payload = unpack_chunk(layout, content[begin:end])
+        # A dead build may have measured its text otherwise, and so cut it otherwise.
+        if layout.is_text and _LENGTH.unpack_from(payload.data)[0] != _values_in_chunk(layout):
+            raise DamageError("its chunks are not of the size that the metadata says")
+        digest.update(payload.data)
     if digest.hexdigest() != info.digest:
         raise DamageError("its values do not match their digest")
     return info
@@ -169,6 +211,10 @@ def audit_shard(store: Store, layout: ShardLayout, shard: int, info: ShardInfo |
 def check_size(size: int, info: ShardInfo) -> None:
     if size != info.size:
         raise DamageError(f"it has {size} bytes, not {info.size}")
+
+
+def _values_in_chunk(layout: ShardLayout) -> int:
+    return layout.chunk_rows * math.prod(layout.shape[1:])
 
 
 def _crc(payload: Array) -> bytes:

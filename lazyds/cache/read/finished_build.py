@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from lazyds.cache.format.attrs import NESTED, from_stored
+from lazyds.cache.format.integrity import DIGEST, check_copies, cross_check, was_written_as
 from lazyds.cache.format.layout import Compression, ShardLayout
-from lazyds.cache.format.metadata import FORMAT, METADATA
+from lazyds.cache.format.metadata import FORMAT, METADATA, content_checksum
 from lazyds.cache.format.shards import ShardInfo
 from lazyds.cache.read.mmap import MmapColumn
 from lazyds.cache.read.ranges import RangeReadColumn
@@ -22,6 +23,8 @@ from lazyds.model.column import TEXT, Column
 from lazyds.model.provenance import Root
 from lazyds.model.table import CACHE_ATTRS, Field, Table
 from lazyds.storage.store import LocalStore, Store
+
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
 
 
 class NewerFormatError(CacheError):
@@ -44,18 +47,21 @@ class CacheRoot(Root):
 
 
 class FinishedBuild:
-    """A build. Making one reads its consolidated metadata, and nothing else.
+    """A build. Making one reads and checks its metadata, and nothing else.
 
     Raises:
         FileNotFoundError: There is no Zarr group in the store.
+        CacheError: The metadata is damaged.
     """
 
     def __init__(self, store: Store) -> None:
         self.store = store
         content = store.read(METADATA)
         try:
-            self._parse(json.loads(content))
-        except (KeyError, IndexError, TypeError, ValueError) as error:
+            self._parse(document := json.loads(content))
+            if DIGEST not in self.record:
+                self._check_without_digest(document, len(content))
+        except _MALFORMED as error:
             raise CacheError(
                 f"{store.location}/{METADATA} is damaged ({type(error).__name__}: {error}). Build "
                 "the cache again with materialize(..., force=True), or copy it again."
@@ -69,11 +75,14 @@ class FinishedBuild:
                 "xarray.open_zarr; lazyds.materialize takes that dataset."
             )
         self.record: dict[str, Any] = self.attrs["lazyds"]
-        if self.record["format"] > FORMAT:
+        is_ours = was_written_as(document, FORMAT)
+        if self.record["format"] > FORMAT and not is_ours:
             raise NewerFormatError(
                 f"The cache {self.store.location} is in format {self.record['format']}, which is "
                 f"newer than this lazyds reads ({FORMAT}). Upgrade lazyds, or build it again."
             )
+        if self.record["format"] != FORMAT or not is_ours:
+            raise ValueError("it does not match its digest")
         self.checksum: str = self.attrs["checksum"]
         self.nodes: dict[str, Any] = document["consolidated_metadata"]["metadata"]
         self.layouts, self.shard_infos = {}, {}
@@ -81,10 +90,18 @@ class FinishedBuild:
             if "/" in name or "\\" in name or name == "..":
                 raise ValueError(f"{name!r} is no name for an array")
             if "shards" in variable:
-                self.layouts[name] = _layout(self.nodes[name])
+                self.layouts[name] = _layout(self.nodes[name], variable.get("string_bytes"))
                 self.shard_infos[name] = [ShardInfo(*each) for each in variable["shards"]]
                 if len(self.shard_infos[name]) != self.layouts[name].shards:
                     raise ValueError(f"{name!r} lists the wrong number of shards")
+
+    def _check_without_digest(self, document: dict[str, Any], size: int) -> None:
+        """Hold a build of the first release to all that it records twice."""
+        cross_check(document)
+        arrays = {n: (self.dims(n), each, self.shard_infos[n]) for n, each in self.layouts.items()}
+        if content_checksum(arrays) != self.checksum:
+            raise ValueError("its arrays do not match the cache's checksum")
+        check_copies(self.store, METADATA, self.nodes, size)
 
     def dims(self, name: str) -> tuple[str, ...]:
         return tuple(self.nodes[name].get("dimension_names") or ())
@@ -123,11 +140,16 @@ class FinishedBuild:
         return from_fields(fields, attrs | own).rooted(CacheRoot(token, self.checksum, description))
 
     def missing_shards(self) -> list[str]:
-        """The shards that a listing does not show."""
+        """The shards that a listing does not show as the metadata has them."""
         missing = []
         for name, layout in self.layouts.items():
-            present = set(self.store.child(name).names())
-            expected = map(layout.file_name, range(layout.shards))
+            folder = self.store.child(name)
+            expected = {layout.file_name(n): i.size for n, i in enumerate(self.shard_infos[name])}
+            if DIGEST in self.record:
+                present = set(folder.names())
+            else:
+                # Nothing else vouches for the sizes that such a build records.
+                present = {n for n, file in folder.files().items() if file.size == expected.get(n)}
             missing += [f"{name}/{file}" for file in expected if file not in present]
         return missing
 
@@ -136,7 +158,7 @@ class FinishedBuild:
         return sum(info.size for each in self.shard_infos.values() for info in each)
 
 
-def _layout(node: dict[str, Any]) -> ShardLayout:
+def _layout(node: dict[str, Any], string_bytes: int | None) -> ShardLayout:
     shape, codecs, kind = tuple(node["shape"]), node["codecs"], node["data_type"]
     chunk_rows = shard_rows = 1
     if shape:
@@ -150,4 +172,4 @@ def _layout(node: dict[str, Any]) -> ShardLayout:
     if dtype.kind in "OV":
         raise ValueError(f"{kind!r} is no type for an array")
     compression: Compression = "zstd" if any(codec["name"] == "zstd" for codec in codecs) else None
-    return ShardLayout(shape, dtype, chunk_rows, shard_rows, compression)
+    return ShardLayout(shape, dtype, chunk_rows, shard_rows, compression, string_bytes)

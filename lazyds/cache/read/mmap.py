@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Iterator
 
 import numpy as np
+import psutil
 from numpy.lib.stride_tricks import as_strided
 
 from lazyds.cache.format import shards
@@ -19,7 +20,7 @@ from lazyds.cache.format.layout import ShardLayout
 from lazyds.cache.format.shards import ShardInfo
 from lazyds.cache.read.paging import Paging, disk_activity, will_need
 from lazyds.cache.read.ranges import RangeReadColumn
-from lazyds.model.column import Array
+from lazyds.model.column import Allowance, Array, Column
 from lazyds.model.runs import Rows, cut_runs, offsets_of
 from lazyds.storage.store import LocalStore
 from lazyds.threads import cached_property
@@ -49,6 +50,16 @@ def _most_maps() -> int:
     return _MOST_MAPS
 
 
+def _has_addresses_for(size: int) -> bool:
+    """Whether a map leaves half of what `ulimit -v` allows: batches and threads need some too."""
+    if sys.platform != "win32":
+        import resource
+
+        if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) > 0:
+            return bool(psutil.Process().memory_info().vms + size <= limit // 2)
+    return True
+
+
 class ShardMaps:
     """One process's maps of one variable. Threads may race to fill it: all write equal values.
 
@@ -64,17 +75,26 @@ class ShardMaps:
         self._paging = Paging(layout.rows * layout.row_bytes)
         self._shards: dict[int, tuple[mmap.mmap, Array, int]] = {}
         self._span: tuple[int, int, Array] | None = None
+        self._refused = False
 
     def has_room(self) -> bool:
+        if self._refused:
+            return False
         # Small variables get room of their own, so that a large one cannot crowd them out.
         return len(_open_maps) < _most_maps() * (1.5 if self.layout.shards <= 2 else 1)
 
     def add(self, shard: int, path: str, info: ShardInfo) -> None:
-        """Map a shard, if its size and its footer are as `info` says."""
+        """Map a shard, if its size and its footer are as `info` says, and the system lets us."""
         layout = self.layout
         with open(path, "rb", buffering=0) as file:
             shards.check_size(os.fstat(file.fileno()).st_size, info)
-            mapping = _map(file.fileno())
+            mapping = None
+            # Address space runs out, and some file systems cannot map at all.
+            with contextlib.suppress(OSError):
+                mapping = _map(file.fileno()) if _has_addresses_for(info.size) else None
+        if mapping is None:
+            self._refused = True
+            return
         self._paging.advise(mapping)
         content = np.frombuffer(mapping, np.uint8)
         edges = shards.read_footer(layout, shard, content[-shards.footer_bytes(layout) :], info)
@@ -152,6 +172,10 @@ class MmapColumn(RangeReadColumn):
     def release(self) -> None:
         super().release()
         self.__dict__.pop("_maps", None)
+
+    def keeping(self, allowance: Allowance) -> Column:
+        # What is mapped is not kept, and a copy would have to map and check it all again.
+        return self if self._maps.has_room() else super().keeping(allowance)
 
     @cached_property
     def _maps(self) -> ShardMaps:

@@ -1,10 +1,13 @@
 """Reading a stored variable by ranges of bytes, from any store and with any codec."""
 
 import contextlib
+import copy
 import itertools
+import math
+import sys
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,10 +15,12 @@ from lazyds.cache.format import shards
 from lazyds.cache.format.layout import ShardLayout
 from lazyds.cache.format.shards import DamageError, ShardInfo
 from lazyds.cache.read.shard_copies import ShardCopies
+from lazyds.cache.read.text_sizes import stored_string_bytes
 from lazyds.errors import CacheError
-from lazyds.model.column import TEXT, Array, Column, SliceView
+from lazyds.model.column import TEXT, Allowance, Array, Column, SliceView
 from lazyds.model.runs import Rows, cut_runs, group_by, offsets_of
 from lazyds.storage.store import Store
+from lazyds.threads import cached_property
 
 # How much is fetched before any of it is decoded and let go.
 _FETCH_BYTES = 32 << 20
@@ -24,6 +29,7 @@ _REQUEST_BYTES = 4 << 20
 # A variable this small, such as a label, keeps its decoded chunks: each batch needs most of them.
 _SMALL_BYTES = 64 << 20
 _KEPT_BYTES = 256 << 20
+Decoder: TypeAlias = Callable[[ShardLayout, Array], Any]
 
 
 class RangeReadColumn(Column):
@@ -48,18 +54,29 @@ class RangeReadColumn(Column):
     def release(self) -> None:
         self._edges: dict[int, Rows] = {}
         self._kept: dict[int, Any] = {}
-        self._kept_bytes = 0
+        self._allowance = Allowance(_KEPT_BYTES)
+
+    @cached_property
+    def string_bytes(self) -> int:
+        return stored_string_bytes(self.store, self.layout, self.shard_infos)
+
+    def keeping(self, allowance: Allowance) -> Column:
+        twin = copy.copy(self)
+        twin._edges, twin._allowance = self._edges, allowance
+        return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.store, self.layout, self.shard_infos, self.shard_copies)
+        measured = {name: value for name, value in vars(self).items() if name == "string_bytes"}
+        return type(self), (self.store, self.layout, self.shard_infos, self.shard_copies), measured
 
     def part(self, start: int, stop: int) -> Column:
         size = self.layout.shard_rows
         needed = range(start // size, min(-(-stop // size), self.layout.shards))
         shard_infos = {shard: self.shard_infos[shard] for shard in needed}
-        return SliceView(
-            RangeReadColumn(self.store, self.layout, shard_infos, self.shard_copies), start, stop
-        )
+        narrow = RangeReadColumn(self.store, self.layout, shard_infos, self.shard_copies)
+        if self.layout.is_text:
+            narrow.string_bytes = self.string_bytes
+        return SliceView(narrow, start, stop)
 
     def load(self) -> Array:
         if self.shape:
@@ -68,6 +85,8 @@ class RangeReadColumn(Column):
         return np.array(chunk[0], self.dtype)
 
     def read(self, start: int, stop: int) -> Array:
+        if self.has_long_text:
+            return self._take_long_text(np.arange(start, stop), keep=False)
         out, size = self.empty(stop - start), self.layout.chunk_rows
         if out.size:
             for number, chunk in self._chunks(range(start // size, (stop - 1) // size + 1)):
@@ -76,6 +95,8 @@ class RangeReadColumn(Column):
         return out
 
     def take(self, rows: Rows) -> Array:
+        if self.has_long_text:
+            return self._take_long_text(rows, keep=True)
         out = self.empty(len(rows))
         if not out.size:
             return out
@@ -117,13 +138,39 @@ class RangeReadColumn(Column):
         chunks = {number: self._kept.get(number) for number in numbers}
         for number, texts in self._chunks(sorted(n for n, kept in chunks.items() if kept is None)):
             edges = array("q", itertools.accumulate(map(len, texts), initial=0))
-            chunks[number] = "".join(texts), edges
-            self._keep(number, chunks[number], edges[-1] + 8 * len(edges))
+            joined = "".join(texts)
+            chunks[number] = joined, edges
+            if self._allowance.claim(sys.getsizeof(joined) + 8 * len(edges)):
+                self._kept[number] = joined, edges
         picked = []
         for number, row in zip(numbers, within, strict=True):
             joined, edges = chunks[number]  # type: ignore[misc]
             picked.append(joined[edges[row] : edges[row + 1]])
         return np.array(picked, TEXT)
+
+    def _take_long_text(self, rows: Rows, *, keep: bool) -> Array:
+        """Only the strings that are asked for are decoded: an old chunk holds 512 of any size."""
+        out, width = self.empty(len(rows)), math.prod(self.shape[1:])
+        numbers, within = np.divmod(rows, self.layout.chunk_rows)
+        groups, flat = dict(group_by(numbers)), out.reshape(-1)
+
+        def fill(number: int, payload: Array, edges: Sequence[int]) -> None:
+            for at, row in zip(
+                groups[number].tolist(), within[groups[number]].tolist(), strict=True
+            ):
+                strings = shards.strings_in(payload, edges, row * width, width)
+                flat[at * width : (at + 1) * width] = strings
+
+        known = {number: chunk for number in groups if (chunk := self._kept.get(number))}
+        for number, chunk in known.items():
+            fill(number, *chunk)
+        unknown = [number for number in groups if number not in known]
+        for number, (payload, edges) in self._chunks(unknown, shards.index_text):
+            fill(number, payload, edges)
+            if keep and self._allowance.claim(payload.nbytes + 8 * len(edges)):
+                self._kept[number] = payload.copy(), edges
+            del payload
+        return out
 
     def _recurring(self, numbers: Iterable[int]) -> Iterator[tuple[int, Array]]:
         """Like `_chunks`, for reads that are likely to want the same chunks again."""
@@ -133,29 +180,28 @@ class RangeReadColumn(Column):
         known = {number: self._kept.get(number) for number in numbers}
         yield from ((number, chunk) for number, chunk in known.items() if chunk is not None)
         for number, chunk in self._chunks(n for n, chunk in known.items() if chunk is None):
-            self._keep(number, chunk.copy(), chunk.nbytes)
+            # Nothing is evicted: under a shuffle no chunk is likelier to be next than another.
+            if self._allowance.claim(chunk.nbytes):
+                self._kept[number] = chunk.copy()
             yield number, chunk
 
-    def _keep(self, number: int, chunk: object, size: int) -> None:
-        # Nothing is evicted: under a shuffle no chunk is likelier to be next than another.
-        if self._kept_bytes + size <= _KEPT_BYTES:
-            self._kept[number] = chunk
-            self._kept_bytes += size
-
-    def _chunks(self, numbers: Iterable[int]) -> Iterator[tuple[int, Array]]:
+    def _chunks(
+        self, numbers: Iterable[int], decoder: Decoder = shards.decode_chunk
+    ) -> Iterator[tuple[int, Any]]:
         """Some chunks, given in ascending order, decoded."""
-        step = max(1, _FETCH_BYTES // (self.layout.chunk_rows * self.layout.row_bytes))
+        row_bytes = max(self.layout.row_bytes, self.row_bytes)
+        step = max(1, _FETCH_BYTES // (self.layout.chunk_rows * row_bytes))
         remaining = iter(numbers)
         while batch := list(itertools.islice(remaining, step)):
             try:
-                yield from self._decode(batch)
+                yield from self._decode(batch, decoder)
             except CacheError:
                 # The fault may be in a local copy, and not in the cache.
                 if not (self.shard_copies and self.shard_copies.discard(self.store)):
                     raise
-                yield from self._decode(batch)
+                yield from self._decode(batch, decoder)
 
-    def _decode(self, numbers: list[int]) -> Iterator[tuple[int, Array]]:
+    def _decode(self, numbers: list[int], decoder: Decoder) -> Iterator[tuple[int, Any]]:
         layout, per_shard = self.layout, self.layout.chunks_per_shard
         edges = self._edges_of(sorted({number // per_shard for number in numbers}))
         # Each request is a shard, a first chunk in it, and the chunk after the last.
@@ -173,7 +219,7 @@ class RangeReadColumn(Column):
             cuts = (edges[shard][first : stop + 1] - edges[shard][first]).tolist()
             with self.blaming(shard):
                 for chunk, (begin, end) in enumerate(itertools.pairwise(cuts), first):
-                    yield shard * per_shard + chunk, shards.decode_chunk(layout, piece[begin:end])
+                    yield shard * per_shard + chunk, decoder(layout, piece[begin:end])
 
     def _edges_of(self, wanted: list[int]) -> dict[int, Rows]:
         edges, size = self._edges, shards.footer_bytes(self.layout)

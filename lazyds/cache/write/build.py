@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numcodecs
@@ -12,17 +12,18 @@ import numpy as np
 
 from lazyds.cache.entry import POINTER, CacheEntry, Recipe, new_build_id
 from lazyds.cache.format.layout import Compression, ShardLayout
-from lazyds.cache.format.metadata import metadata_files, write_metadata
+from lazyds.cache.format.metadata import STAGING, metadata_files, write_metadata
 from lazyds.cache.format.shards import ShardInfo
 from lazyds.cache.read.finished_build import FinishedBuild
-from lazyds.cache.write.tasks import BuildGraph, audit, run
+from lazyds.cache.write.scheduling import run
+from lazyds.cache.write.tasks import BuildGraph, audit
+from lazyds.cache.write.text import recut, string_bytes
 from lazyds.errors import CacheError, DatasetError, LazydsError
 from lazyds.model.table import Table
 from lazyds.progress import format_bytes, log, progress
 from lazyds.storage.stages import NO_ROOM, unwritable
-from lazyds.storage.store import TEMPORARY_SUFFIX, LocalStore, Store
+from lazyds.storage.store import LocalStore, Store
 
-_STAGING = f"blocks{TEMPORARY_SUFFIX}"
 Shard = tuple[str, int]
 
 
@@ -75,10 +76,15 @@ def build(entry: CacheEntry, plan: BuildPlan, before: str | None) -> FinishedBui
 def _fill(entry: CacheEntry, store: Store, plan: BuildPlan) -> None:
     table = _with_known_lengths(store, plan.table)
     graph = BuildGraph(dict(table.columns()))
-    layouts = {
-        name: ShardLayout.plan(column.shape, column.dtype, plan.compression, plan.shard_bytes)
-        for name, column in graph.columns.items()
-    }
+
+    def lay_out(name: str, size: int | None = None) -> ShardLayout:
+        column = graph.columns[name]
+        return ShardLayout.plan(
+            column.shape, column.dtype, plan.compression, plan.shard_bytes, size
+        )
+
+    layouts = {name: lay_out(name) for name in graph.columns}
+    layouts |= {name: lay_out(name, size) for name, size in string_bytes(graph, layouts).items()}
     # Shards of the same rows go together, so that a source is read from start to end once.
     shards = [(name, number) for name, each in layouts.items() for number in range(each.shards)]
     shards.sort(key=lambda shard: shard[1] / layouts[shard[0]].shards)
@@ -91,11 +97,17 @@ def _fill(entry: CacheEntry, store: Store, plan: BuildPlan) -> None:
     _check_space(store, graph, layouts, todo)
     with _watching(store, layouts, shards, f"Building {plan.recipe.name}"):
         done.update(zip(todo, graph.write(store, layouts, todo), strict=True))
-    store.remove(_STAGING)
-    _check_files(store, layouts, done)
-    shard_infos = {
+    shard_infos: dict[str, Sequence[ShardInfo]] = {
         name: [done[name, n] for n in range(each.shards)] for name, each in layouts.items()
     }
+    store.remove(STAGING)
+    _check_files(store, layouts, done)
+    for name, each in layouts.items():
+        if each.is_text and each.string_bytes is None:
+            layouts[name], shard_infos[name] = recut(
+                store, name, each, shard_infos[name], plan.shard_bytes
+            )
+            store.remove(STAGING)
     recipe = plan.recipe
     record = {
         "name": recipe.name,
@@ -117,9 +129,7 @@ def _with_known_lengths(store: Store, table: Table) -> Table:
                 "dask array."
             )
         if any(map(math.isnan, each.column.shape)):
-            staged = BuildGraph({name: each.column}).stage(
-                store.child(f"{_STAGING}/{number}"), name
-            )
+            staged = BuildGraph({name: each.column}).stage(store.child(f"{STAGING}/{number}"), name)
             fields[name] = replace(each, column=staged)
     return replace(table, fields=fields)
 
@@ -164,10 +174,11 @@ def _check_space(
     if free is None or sum(sizes.values()) <= free:
         return
     for name, layout in layouts.items():
-        if layout.compression and layout.shards > 1 and not layout.is_text:
+        if layout.compression and layout.shards > 1:
             last = layout.rows - layout.chunk_rows
             starts = np.linspace(0, last, 5).astype(np.int64)
-            sample = graph.columns[name].runs(starts, np.full(5, layout.chunk_rows)).tobytes()
+            values = graph.columns[name].runs(starts, np.full(5, layout.chunk_rows))
+            sample = "\n".join(values.flat).encode() if layout.is_text else values.tobytes()
             sizes[name] *= len(numcodecs.Zstd().encode(sample)) / len(sample)
     if (needed := sum(sizes.values())) > free:
         raise CacheError(

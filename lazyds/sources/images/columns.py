@@ -1,5 +1,6 @@
 """The variables of `Images`. Each pickles as the paths of two stages."""
 
+import math
 from io import FileIO
 from typing import Any
 
@@ -15,6 +16,7 @@ from lazyds.sources.images.sidecars import texts_of
 from lazyds.sources.images.survey import SHRUNK_FILE, DecodeOptions
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.storage.ranges import fill_ranges
+from lazyds.threads import cached_property
 
 
 class _SampleColumn(Column):
@@ -42,6 +44,13 @@ class SidecarColumn(_SampleColumn):
     def __init__(self, index: MemberIndex, samples: SavedIndex, kind: str) -> None:
         super().__init__(index, samples)
         self.kind, self.block_rows = kind, 4096
+
+    @cached_property
+    def string_bytes(self) -> int:
+        # The index has each sidecar's size, so none is read.
+        members = self.samples[self.kind][:: len(self) // 65536 + 1]
+        total = int(self.index["sizes"][members[members >= 0]].sum())
+        return math.ceil(total / max(1, len(members)))
 
     def take(self, rows: Rows) -> Array:
         texts = texts_of(self.index, self.samples[self.kind][rows])

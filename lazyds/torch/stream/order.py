@@ -1,7 +1,7 @@
 """The order of an epoch, as a pure function of seed, epoch and position. No order is ever held."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from lazyds.convert.dataset import from_dataset
 from lazyds.errors import DatasetError, warn
-from lazyds.model.column import RowsView
+from lazyds.model.column import TEXT, Column, RowsView
 from lazyds.model.draws import Seeds, draw, seed_of, uniform
 from lazyds.model.runs import Rows
 from lazyds.model.table import SAMPLE, Table
+from lazyds.model.text import LONG_STRING_BYTES, mean_string_bytes
 from lazyds.progress import format_bytes
 from lazyds.views.selection import codes_of
 
@@ -110,6 +111,10 @@ class Sampling:
     Attributes:
         stored_order: The rows in the order in which they are stored, where that is another.
         cumulative: The running sum of the weights, in stored order.
+        budget: The memory that a block shuffle may hold. Without any, no window is held, and each
+            batch is read by itself.
+        released: What the first release made of the same arguments, where long text now makes
+            that another order. It goes on from such a release's state.
     """
 
     size: int
@@ -118,6 +123,8 @@ class Sampling:
     blocks: BlockShape | None = None
     stored_order: Rows | None = None
     cumulative: NDArray[np.float64] | None = None
+    budget: int = 0
+    released: "Sampling | None" = None
 
 
 class EpochOrder:
@@ -163,6 +170,10 @@ _FEWEST_BLOCKS = 96
 # The common numbers of ranks divide this.
 _BLOCKS_MULTIPLE = 48
 _INDEX_BYTES = 64
+# The windows leave this share of the budget for the decoded chunks that columns keep.
+KEPT_SHARE = 1 / 8
+# Text may add this much to a window before the order has to change.
+_MOST_GROWTH = 1.125
 
 
 def balanced_weights(ds: xr.Dataset, key: str = "label") -> NDArray[np.float64]:
@@ -174,9 +185,7 @@ def balanced_weights(ds: xr.Dataset, key: str = "label") -> NDArray[np.float64]:
 def plan_sampling(table: Table, shuffle: object, seed: int, budget: int, weights: Any) -> Sampling:
     if shuffle not in (True, False, "block"):
         raise ValueError(f"shuffle must be True, False or 'block', not {shuffle!r}.")
-    blocks = stored_order = cumulative = None
-    if shuffle == "block" and len(table):
-        blocks, stored_order = _plan_blocks(table, budget)
+    values = None
     if weights is not None:
         values = np.asarray(weights, np.float64)
         sound = np.isfinite(values).all() and (values >= 0).all() and 0 < values.sum() < np.inf
@@ -185,34 +194,69 @@ def plan_sampling(table: Table, shuffle: object, seed: int, budget: int, weights
                 f"weights must be {len(table)} finite numbers, none negative and not all zero; "
                 f"these have shape {values.shape} and a sum of {values.sum()}."
             )
-        cumulative = np.cumsum(values if stored_order is None else values[stored_order])
-    return Sampling(len(table), seed, bool(shuffle), blocks, stored_order, cumulative)
+
+    def sampling(blocks: BlockShape | None, order: Rows | None) -> Sampling:
+        weighed = None if values is None else np.cumsum(values if order is None else values[order])
+        return Sampling(len(table), seed, bool(shuffle), blocks, order, weighed)
+
+    if shuffle != "block" or not len(table):
+        return sampling(None, None)
+    sizes = {name: _nbytes(column) for name, column in table.columns()}
+    # The first release counted each string as its dtype does. Its order stays wherever it fits.
+    nominal = {name: math.prod(c.shape) * c.dtype.itemsize for name, c in table.columns()}
+    each, real = (math.ceil(sum(s.values()) / len(table)) + _INDEX_BYTES for s in (nominal, sizes))
+    blocks, order = _plan_blocks(table, budget, nominal, each)
+    chosen = released = sampling(blocks, order)
+    held = min(len(table), WINDOWS_IN_BUDGET * blocks.rows * blocks.per_window)
+    if real > _MOST_GROWTH * each and held * real > budget:
+        blocks, order = _plan_blocks(table, budget, sizes, real)
+        chosen, each = replace(sampling(blocks, order), released=released), real
+    if len(table) > _window_rows(budget, each) and blocks.per_window < 32:
+        warn(
+            f"A memory_budget of {format_bytes(budget)} mixes only {blocks.per_window} of this "
+            "dataset's chunks at a time, so batches will be full of neighbours. Allow "
+            f"{format_bytes(_FEWEST_BLOCKS * blocks.rows * each * WINDOWS_IN_BUDGET)}, or "
+            "materialize it, which gives small chunks (with force=True if it is an old cache)."
+        )
+    return replace(chosen, budget=max(1, budget))
 
 
 def sample_bytes(table: Table) -> int:
     """What a sample takes on average."""
-    return math.ceil(sum(column.nbytes for _, column in table.columns()) / max(1, len(table)))
+    return math.ceil(sum(_nbytes(column) for _, column in table.columns()) / max(1, len(table)))
 
 
-def _plan_blocks(table: Table, budget: int) -> tuple[BlockShape, Any]:
-    size, each = len(table), sample_bytes(table) + _INDEX_BYTES
-    heaviest = max(table.fields.values(), key=lambda field: field.column.nbytes)
+def _nbytes(column: Column) -> int:
+    """`nbytes`, for which text that dask computes is measured by its first rows."""
+    if column.dtype == TEXT and column.uses_dask and len(column):
+        size = mean_string_bytes(column.read(0, min(len(column), 32)))
+        return math.prod(column.shape) * size if size > LONG_STRING_BYTES else column.nbytes
+    return column.nbytes
+
+
+def _window_rows(budget: int, each: int) -> int:
+    return max(1, budget // WINDOWS_IN_BUDGET // each)
+
+
+def _plan_blocks(
+    table: Table, budget: int, sizes: dict[str, int], each: int
+) -> tuple[BlockShape, Any]:
+    """The blocks and the stored order, given the bytes of each variable and of a sample."""
+    size, name = len(table), max(table.fields, key=sizes.__getitem__)
+    heaviest = table.fields[name]
     column = heaviest.column
-    grain = max(column.grain, column.block_rows or 1)
+    is_long_text = sizes[name] > math.prod(column.shape) * column.dtype.itemsize
+    grain = max(column.grain, 1 if is_long_text else column.block_rows or 1)
     if heaviest.dims[0] != SAMPLE:
         grain = math.ceil(grain * size / max(1, len(column)))
-    window = max(1, budget // WINDOWS_IN_BUDGET // each)
+    window = _window_rows(budget, each)
+    if is_long_text:
+        # A chunk of the first release holds 512 strings, which may be more than a window.
+        grain = min(grain, window)
     rows = max(1, min(_BLOCK_BYTES // each, min(window, size) // _FEWEST_BLOCKS))
     if size > window or rows >= grain:
         rows = max(1, rows // grain) * grain
     count = max(1, window // rows)
-    if size > window and count < 32:
-        warn(
-            f"A memory_budget of {format_bytes(budget)} mixes only {count} of this dataset's "
-            f"chunks at a time, so batches will be full of neighbours. Allow "
-            f"{format_bytes(_FEWEST_BLOCKS * rows * each * WINDOWS_IN_BUDGET)}, or materialize "
-            "it, which gives small chunks."
-        )
     multiple = _BLOCKS_MULTIPLE if count >= _FEWEST_BLOCKS else 8 if count >= 8 else 1
     if heaviest.dims[0] != SAMPLE:
         column = table.ragged[heaviest.dims[0]].count

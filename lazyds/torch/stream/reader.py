@@ -3,25 +3,26 @@
 import functools
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from lazyds.convert.loading import load_table
 from lazyds.model.batches import Batch, read_batch
-from lazyds.model.column import SLAB_BYTES
+from lazyds.model.column import SLAB_BYTES, Allowance
 from lazyds.model.draws import Seeds
 from lazyds.model.runs import Rows
 from lazyds.model.table import Table
 from lazyds.threads import cached_property, read_ahead
-from lazyds.torch.stream.order import EpochOrder, sample_bytes
+from lazyds.torch.stream.order import KEPT_SHARE, EpochOrder, sample_bytes
 from lazyds.torch.stream.position import RankShard
 from lazyds.views.selection import select_rows
 
 # Small batches are read several at a time: a hand-over between threads costs as much as one read.
 _JOB_BYTES = 4 << 20
 _JOB_ROWS = 16384
+_JOBS_IN_BUDGET = 24
 # They mostly wait for a disk or a network, so there are more of them than of cores.
 _WINDOW_READERS = 8
 
@@ -62,7 +63,7 @@ class EpochReader:
         # A pool starts no thread until it is given work.
         loader, readers = (ThreadPoolExecutor(n, "lazyds-window") for n in (1, _WINDOW_READERS))
         jobs = self._jobs()
-        if self.windowed:
+        if self.windowed and self.epoch.sampling.budget:
             jobs = self._window_jobs(self._windows(loader, readers), threads + 2)
         results = read_ahead(jobs, threads, threads + 1)
         try:
@@ -74,9 +75,11 @@ class EpochReader:
             loader.shutdown(cancel_futures=True)
             results.close()
 
-    def _steps_per_job(self) -> int:
-        rows = min(_JOB_ROWS, _JOB_BYTES // max(1, sample_bytes(self.table)))
-        return 1 if self.costly else max(1, rows // self.share.batch_size)
+    def _steps_per_job(self, job_bytes: int = _JOB_BYTES) -> int:
+        if self.costly:
+            return 1
+        rows = min(_JOB_ROWS, job_bytes // max(1, self._sample_bytes))
+        return max(1, rows // self.share.batch_size)
 
     def _jobs(self) -> Iterator[Job]:
         per_job = self._steps_per_job()
@@ -100,7 +103,9 @@ class EpochReader:
         ]
 
     def _window_jobs(self, windows: Iterator[_Window], in_flight: int) -> Iterator[Job]:
-        size = self._steps_per_job() * self.share.batch_size
+        # The jobs under way, and the copies that they make, count against the budget too.
+        job_bytes = min(_JOB_BYTES, self.epoch.sampling.budget // (_JOBS_IN_BUDGET * in_flight))
+        size = self._steps_per_job(job_bytes) * self.share.batch_size
         # A job takes what is left of one window and goes on in the next.
         parts: list[tuple[_Window, slice]] = []
         wanted, upcoming = size, next(windows, None)
@@ -137,10 +142,11 @@ class EpochReader:
         blocks, share = self.epoch.sampling.blocks, self.share
         assert blocks
         length, count = blocks.rows * blocks.per_window, blocks.windows(share.size)
-        slab = min(SLAB_BYTES, length * sample_bytes(self.table) // (4 * _WINDOW_READERS))
+        slab = min(SLAB_BYTES, length * self._sample_bytes // (4 * _WINDOW_READERS))
+        table = _keeping(self.table, Allowance(int(self.epoch.sampling.budget * KEPT_SHARE)))
 
         def load(rows: Rows) -> Table:
-            return load_table(select_rows(self.table, rows), readers, slab_bytes=slab)
+            return load_table(select_rows(table, rows), readers, slab_bytes=slab)
 
         for number in range(min(share.start // length, count - 1), count):
             first = share.rows_before(number * length)
@@ -171,3 +177,17 @@ class EpochReader:
     def _stored_ranks(self) -> Rows:
         assert self.epoch.sampling.stored_order is not None
         return np.argsort(self.epoch.sampling.stored_order)
+
+    @cached_property
+    def _sample_bytes(self) -> int:
+        return sample_bytes(self.table)
+
+
+def _keeping(table: Table, allowance: Allowance) -> Table:
+    """The same table, whose columns keep no more decoded chunks than they are allowed together."""
+    fields = {n: replace(f, column=f.column.keeping(allowance)) for n, f in table.fields.items()}
+    ragged = {
+        dim: replace(each, start=each.start.keeping(allowance), count=each.count.keeping(allowance))
+        for dim, each in table.ragged.items()
+    }
+    return replace(table, fields=fields, ragged=ragged)

@@ -143,15 +143,17 @@ def test_a_signed_url_reaches_the_server_and_no_message(served):
 def test_the_block_shuffle_fetches_each_chunk_about_once(served, world_size, reorder):
     adapters = pytest.importorskip("lazyds.torch")
     server, url, _ = served
-    ds, seen = lazyds.open(url), []
+    # The ranks share out every window's chunks evenly, the last one's too.
+    size = 4000 if world_size == 1 else 3968
+    ds, seen = lazyds.select(lazyds.open(url), slice(size)), []
     if reorder:
-        ds = lazyds.select(ds, np.random.default_rng(0).permutation(4000))
+        ds = lazyds.select(ds, np.random.default_rng(0).permutation(size))
     for rank in range(world_size):
         options = {"memory_budget": "14MB", "rank": rank, "world_size": world_size}
         for batch in adapters.StreamDataset(ds, 64, shuffle="block", **options):
             seen += batch["x"][:, 0].tolist()
-    assert sorted(seen) == list(range(4000))
-    assert sum(request.length for request in shard_requests(server)) < 1.1 * 4000 * 4096
+    assert sorted(seen) == list(range(size))
+    assert sum(request.length for request in shard_requests(server)) < 1.1 * size * 4096
 
 
 @pytest.mark.slow

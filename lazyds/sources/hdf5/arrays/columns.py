@@ -12,6 +12,7 @@ from lazyds.model.arrays import NpyColumn
 from lazyds.model.column import SLAB_BYTES, TEXT, Array, Column, RunColumn, SliceView
 from lazyds.model.runs import Rows, cut_runs, group_by, offsets_of
 from lazyds.model.table import Ragged
+from lazyds.model.text import LONG_STRING_BYTES
 from lazyds.model.views import JoinedView
 from lazyds.progress import progress
 from lazyds.sources.hdf5.arrays.h5py_reads import h5py_column
@@ -34,6 +35,12 @@ class ConvertedColumn(Column):
         for name in self.fields:
             stored = stored[name]
         self.base = np.dtype(h5py.check_vlen_dtype(stored)) if variable.is_ragged else None
+        if (
+            self.dtype == TEXT
+            and stored.base.kind == "S"
+            and stored.base.itemsize <= LONG_STRING_BYTES
+        ):
+            self.string_bytes = stored.base.itemsize
         # A narrow field of a wide compound is read in bounded steps, each of whole chunks.
         unit = rows.block_rows or 1
         self.step = unit * max(1, SLAB_BYTES // max(1, unit * rows.row_bytes))
@@ -76,7 +83,7 @@ class ConvertedColumn(Column):
         return decode_text(values, self.label)
 
     def for_storage(self) -> Column:
-        return _SequentialView(self, self.block_rows) if self.block_rows and self.shape else self
+        return _SequentialView(self, self.read_rows) if self.block_rows and self.shape else self
 
 
 class _SequentialView(SliceView):

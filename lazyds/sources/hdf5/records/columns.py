@@ -20,6 +20,7 @@ from lazyds.sources.hdf5.records.keys import IN_ATTR
 from lazyds.sources.hdf5.types import decode_text
 from lazyds.storage.local import LocalFile
 from lazyds.storage.ranges import Range
+from lazyds.threads import cached_property
 
 HeldArray: TypeAlias = MemoryColumn | NpyColumn
 # The rows of a table of pieces. It has a column for each piece, and one more for the last bound.
@@ -50,6 +51,10 @@ class RepeatedColumn(Column):
         self.inputs = self.column, self.owners = column, owners
         self.first_owner = first_owner
         self.shape, self.dtype = (len(owners), *column.shape[1:]), column.dtype
+
+    @cached_property
+    def string_bytes(self) -> int:
+        return self.column.string_bytes
 
     def take(self, rows: Rows) -> Array:
         owners, repeats = np.unique(self.owners.take(rows), return_inverse=True)
