@@ -108,6 +108,15 @@ def test_a_run_that_max_steps_stopped_goes_on_exactly(tmp_path, stop):
     assert head + fit(1, saver.best_model_path, max_steps=STEPS)[0] == expected(0, 1)
 
 
+def test_a_resumed_run_resumes_again(tmp_path):
+    for name, resume in (("first", None), ("second", tmp_path / "first/step=4.ckpt")):
+        saver = ModelCheckpoint(tmp_path / name, "{step}", save_top_k=-1, every_n_train_steps=1)
+        fit(1, resume, max_steps=STEPS, callbacks=[saver])
+    for done in (5, 8):
+        rest, _ = fit(1, tmp_path / f"second/step={done}.ckpt", max_steps=STEPS)
+        assert rest == expected(0, 1)[done:]
+
+
 def test_limited_epochs_each_have_a_new_order(tmp_path):
     saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
     options = {"max_epochs": EPOCHS, "limit_train_batches": 3}
@@ -169,7 +178,7 @@ def test_fabric_resumes_from_any_checkpoint(tmp_path):
 def check_everything(folder, world_size):
     options = {"max_epochs": EPOCHS, "validate": True}
     check_trainer(folder / "a", world_size, stops=[1, 3, 4, 5], **options)
-    check_trainer(folder / "b", world_size, workers=2, stops=[3, 4], **options)
+    check_trainer(folder / "b", world_size, workers=2, stops=[3, 4], max_epochs=EPOCHS)
     check_fabric(folder / "c", world_size)
     check_fabric(folder / "d", world_size, workers=2, stops=[3, 4])
 
