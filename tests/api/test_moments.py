@@ -169,8 +169,8 @@ def test_other_data_weights_or_options_are_no_hit(source):
 def test_a_hit_needs_no_more_than_the_same_data_and_weights(source, seen):
     code = f"""
 import lazyds
-from lazyds.statistics import moments
-from tests.statistics.test_moments import small
+from lazyds import moments
+from tests.api.test_moments import small
 moments(lazyds.open({str(source.path)!r}), small())
 """
     environment = os.environ | {"PYTHONHASHSEED": "7"}
