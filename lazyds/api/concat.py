@@ -12,7 +12,7 @@ from lazyds.views.concatenation import concat_tables
 def concat(datasets: Iterable[xr.Dataset]) -> xr.Dataset:
     """Join datasets along `sample`, ragged variables included, as a view that copies nothing.
 
-    They must have the same variables, dtypes and row shapes, the same class numbers and units,
+    They must have the same variables, dtypes and row shapes, the same label meanings and units,
     and equal values in variables without `sample`. Other attrs that differ are dropped.
     """
     if isinstance(datasets, xr.Dataset):

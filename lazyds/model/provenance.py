@@ -5,11 +5,11 @@ two digests. `token_of` is cheap and good for this machine, and names dask array
 on content, may have to hash a source, and goes into cache keys.
 """
 
-from collections.abc import Callable, Iterator
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
-
-from lazyds.digests import digest_json
 
 
 class Root:
@@ -44,14 +44,37 @@ class KnownRoot(Root):
 Provenance: TypeAlias = "Root | str | int | tuple[Provenance, ...]"
 
 
+class Joined(tuple["Provenance", ...]):
+    """`("joined", *parts)` for a join of joins: flat, however deeply the calls were nested.
+
+    Attributes:
+        nesting: The tree that keys hash, as JSON with `%s` for each part.
+        token: Its `token_of`, so that joining one more part need not visit the others.
+    """
+
+    nesting: str
+    token: str
+
+
+def joined(branches: Sequence[Provenance]) -> Joined:
+    """What has the key of `("joined", *branches)`, and no `Joined` directly inside it."""
+    parts: list[Provenance] = ["joined"]
+    for branch in branches:
+        parts += branch[1:] if isinstance(branch, Joined) else [branch]
+    flat = Joined(parts)
+    inner = ",".join(each.nesting if isinstance(each, Joined) else "%s" for each in branches)
+    flat.nesting, flat.token = f'["joined",{inner}]', token_of(("joined", *branches))
+    return flat
+
+
 def token_of(provenance: Provenance) -> str:
     """A digest that reads no data."""
-    return digest_json(_resolve(provenance, lambda root: root.token))
+    return _digest(_json(provenance, None))
 
 
 def key_of(provenance: Provenance) -> str:
     """A digest that is the same wherever the same data is."""
-    return digest_json(_resolve(provenance, lambda root: root.key()))
+    return _digest(_json(provenance, lambda root: root.key()))
 
 
 def roots_of(provenance: Provenance) -> Iterator[Root]:
@@ -63,7 +86,27 @@ def roots_of(provenance: Provenance) -> Iterator[Root]:
             yield from roots_of(branch)
 
 
-def _resolve(provenance: Provenance, leaf: Callable[[Root], str]) -> object:
+def same_rows(one: Provenance, other: Provenance) -> bool:
+    """Whether two columns are the same rows of the same roots, whichever variables they are."""
+    if not (isinstance(one, tuple) and isinstance(other, tuple)):
+        return isinstance(one, str | int) and one == other
+    if isinstance(one[0], Root) and isinstance(other[0], Root):
+        return one[0].token == other[0].token
+    return len(one) == len(other) and all(map(same_rows, one, other))
+
+
+def _json(provenance: Provenance, key: Callable[[Root], str] | None) -> str:
+    """The text that `digest_json` would hash, with each root's key, or else its token."""
+    if isinstance(provenance, Joined) and key:
+        return provenance.nesting % tuple(_json(part, key) for part in provenance[1:])
+    if isinstance(provenance, Joined):
+        return json.dumps(provenance.token)
     if isinstance(provenance, tuple):
-        return [_resolve(branch, leaf) for branch in provenance]
-    return leaf(provenance) if isinstance(provenance, Root) else provenance
+        return f"[{','.join(_json(branch, key) for branch in provenance)}]"
+    if isinstance(provenance, Root):
+        return json.dumps(key(provenance) if key else provenance.token)
+    return json.dumps(provenance)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from lazyds.digests import digest_arrays
+from lazyds.model.arrays import MemoryColumn
 from lazyds.model.column import Array, Column, ColumnView, RowsView, RunColumn
-from lazyds.model.provenance import Provenance, Root
+from lazyds.model.provenance import Joined, Provenance, Root, joined
 from lazyds.model.runs import Rows, cut_runs, expand_runs, group_by, merge_runs, offsets_of
 from lazyds.threads import cached_property
 
@@ -124,6 +125,53 @@ class JoinedView(ColumnView):
     @cached_property
     def provenance(self) -> Provenance:
         return ("joined", *(column.provenance for column in self.inputs))
+
+
+def join_flat(columns: Sequence[Column]) -> JoinedView:
+    """A join that takes over the parts of those it has made, so that a loop of joins stays flat."""
+    view = JoinedView(columns)
+    inputs: list[Column] = []
+    ends = [view.bounds[:1]]
+    for column, start in zip(columns, view.bounds, strict=False):
+        if isinstance(column, JoinedView) and isinstance(column.provenance, Joined):
+            inputs += column.inputs
+            ends.append(column.bounds[1:] + start)
+        else:
+            inputs.append(column)
+            ends.append(np.array([len(column)]) + start)
+    view.inputs, view.bounds = tuple(inputs), np.concatenate(ends)
+    view.provenance = joined([column.provenance for column in columns])
+    return view
+
+
+class JoinedStartsColumn(MemoryColumn):
+    """The starts of joined ragged dimensions, each moved past the values that come before it.
+
+    They are put together when first read, so that a loop of joins does not copy them each time.
+    """
+
+    shifts: Rows
+
+    def __init__(self, columns: Sequence[Column], shifts: Rows) -> None:
+        inputs: list[Column] = []
+        moved = []
+        for column, shift in zip(columns, shifts, strict=True):
+            if isinstance(column, JoinedStartsColumn):
+                inputs += column.inputs
+                moved.append(column.shifts + shift)
+            else:
+                inputs.append(column)
+                moved.append(np.array([shift]))
+        self.inputs, self.shifts = tuple(inputs), np.concatenate(moved)
+        self.shape, self.dtype = (sum(map(len, columns)),), np.dtype(np.int64)
+
+    @cached_property
+    def array(self) -> Array:  # type: ignore[override]
+        pairs = zip(self.inputs, self.shifts, strict=True)
+        return np.concatenate([column.load() + shift for column, shift in pairs])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MemoryColumn, (self.array,)
 
 
 def _bare(column: Column) -> Column:

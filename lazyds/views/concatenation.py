@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from lazyds.convert.blocks import fold_into_graph
+from lazyds.convert.columns import DaskColumn
 from lazyds.errors import DatasetError
-from lazyds.model.arrays import MemoryColumn
 from lazyds.model.attrs import is_packing, join_attrs, same_value
+from lazyds.model.column import Column
 from lazyds.model.runs import offsets_of
 from lazyds.model.table import CACHE_ATTRS, Field, Ragged, Table, make_origin
-from lazyds.model.views import JoinedView
+from lazyds.model.views import JoinedStartsColumn, JoinedView, join_flat
+from lazyds.views.legends import check_legends
 
 # Equal numbers mean different things in datasets that differ in one of these attrs.
 _MEANING = {"class_to_index", "units", "u", "_FillValue", "missing_value"}
@@ -29,15 +31,12 @@ def concat_tables(tables: list[Table]) -> Table:
     fields = {}
     for name, each in first.fields.items():
         parts = [table.fields[name] for table in tables]
-        column = (
-            fold_into_graph(JoinedView([part.column for part in parts]))
-            if name in items
-            else each.column
-        )
+        column = _joined([part.column for part in parts]) if name in items else each.column
         attrs = _common([part.attrs for part in parts], f" of {name!r}")
         fields[name] = replace(each, column=column, attrs=attrs)
     ragged = {dim: _joined_ragged(tables, dim) for dim in first.ragged}
     attrs = _common([table.attrs for table in tables], "")
+    check_legends(tables)
     if any("lazyds" in table.attrs for table in tables):
         attrs = {name: value for name, value in attrs.items() if name not in CACHE_ATTRS}
     return Table(fields, ragged, attrs)
@@ -80,11 +79,15 @@ def _common(all_attrs: Sequence[dict[str, Any]], whose: str) -> dict[str, Any]:
     return common
 
 
+def _joined(columns: list[Column]) -> Column:
+    edited = any(isinstance(column, DaskColumn) for column in columns)
+    # Keys hash the blocks of a graph, so there each input stays the one array that it was.
+    return fold_into_graph(JoinedView(columns)) if edited else join_flat(columns)
+
+
 def _joined_ragged(tables: list[Table], dim: str) -> Ragged:
     parts = [table.ragged[dim] for table in tables]
     shifts = offsets_of(np.array([table.sizes[dim] for table in tables]))
-    starts = [part.start.load() + shift for part, shift in zip(parts, shifts, strict=False)]
+    starts = JoinedStartsColumn([part.start for part in parts], shifts[:-1])
     origin = make_origin([part.origin for part in parts], int(shifts[-1]))
-    return Ragged(
-        MemoryColumn(np.concatenate(starts)), JoinedView([part.count for part in parts]), origin
-    )
+    return Ragged(starts, join_flat([part.count for part in parts]), origin)

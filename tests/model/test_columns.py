@@ -18,7 +18,7 @@ from lazyds.convert.dataset import from_dataset
 from lazyds.model.arrays import ConstantColumn, MemoryColumn
 from lazyds.model.column import Column, ColumnView, RowsView, SliceView
 from lazyds.model.runs import expand_runs
-from lazyds.model.views import JoinedView, RootedView, RunsView
+from lazyds.model.views import JoinedStartsColumn, JoinedView, RootedView, RunsView
 from lazyds.recipes.modelforge.units import ScaledView
 from tests.making import ragged
 from tests.sources.images.making import picture, write_tar
@@ -70,6 +70,7 @@ def examples(tmp_path_factory):
     foreign = xr.Dataset({"x": (("sample", "k"), values)})
     columns = [
         ConstantColumn(3, 5),
+        JoinedStartsColumn([MemoryColumn(np.arange(4))] * 2, np.array([0, 9])),
         *(make(MemoryColumn(np.arange(10))) for make in VIEWS.values()),
     ]
     for ds in (*datasets, foreign, foreign.chunk(sample=5)):
