@@ -1,28 +1,36 @@
 """Columns as dask arrays, and back."""
 
+import functools
 import itertools
 import math
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import dask.array as da
 import dask.config
 import numpy as np
-from dask.highlevelgraph import HighLevelGraph
+from dask.callbacks import Callback
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Alias, DataNode, Task
 from dask.utils import parse_bytes
 
 from lazyds.convert.columns import DaskColumn, conform
 from lazyds.convert.graphs import merged
+from lazyds.convert.narrowing import narrow_reads
+from lazyds.digests import digest_arrays
+from lazyds.errors import DatasetError
 from lazyds.model.column import Array, Column, ColumnView
 from lazyds.model.provenance import Provenance, token_of
 from lazyds.model.table import Table
+from lazyds.threads import cached_property
 
 Chunks: TypeAlias = int | str | Mapping[str, Any]
 # Enough to keep a cluster busy, and few enough that the graph is instant to make.
 _MOST_BLOCKS = 2048
+# Dask lists each block of each variable, so a declared size alone could fill the memory.
+BLOCK_LIMIT = 5_000_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,19 +50,64 @@ def read_block(block: Block) -> Array:
     return block.part.read(0, len(block.part)) if block.part.shape else block.part.load()
 
 
+class _ReadTasks(Mapping[Any, Any]):
+    """A column's tasks, made when first needed: most views never run theirs."""
+
+    def __init__(self, name: str, column: Column, lengths: tuple[int, ...]) -> None:
+        self.name, self.column, self.lengths = name, column, lengths
+        self.mark = _layer(name, column)
+
+    @cached_property
+    def tasks(self) -> dict[Any, Any]:
+        name, column, provenance = self.name, self.column, self.column.provenance
+        tasks = dict(self.mark)
+        if not column.shape:
+            tasks[(name,)] = Task((name,), read_block, Block(column, provenance, 0))
+        edges = np.cumsum((0, *self.lengths)).tolist()
+        for index, (start, stop) in enumerate(itertools.pairwise(edges)):
+            key = (name, index, *(0 for _ in column.shape[1:]))
+            tasks[key] = Task(key, read_block, Block(column.part(start, stop), provenance, start))
+        return tasks
+
+    def __getitem__(self, key: Any) -> Any:
+        return (self.mark if key in self.mark else self.tasks)[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.tasks)
+
+    def __len__(self) -> int:
+        return len(self.tasks)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A cluster's scheduler may not have the index files that cutting a column reads.
+        return dict, (self.tasks,)
+
+
+class _ReadLayer(MaterializedLayer):
+    """The layer at the bottom of every graph."""
+
+    def cull(self, *args: Any, **kwargs: Any) -> Any:
+        # Dask culls just before it computes. Threads that compute at once can lose a callback.
+        _NARROWING.register()
+        return super().cull(*args, **kwargs)
+
+
+def _part_read_by(task: Task) -> Column | None:
+    block = task.args[0] if task.func is read_block else None
+    return block.part if isinstance(block, Block) and block.part.shape else None
+
+
+_NARROWING = Callback(start=functools.partial(narrow_reads, part_read_by=_part_read_by))
+
+
 def to_dask(column: Column, lengths: tuple[int, ...] | None = None) -> da.Array:
     """A column as a dask array that keys can identify, with blocks of these numbers of rows."""
     if isinstance(column, DaskColumn):
         array = column.array
         return array if lengths is None else array.rechunk((lengths, *[-1] * (array.ndim - 1)))
-    provenance, lengths = column.provenance, auto_lengths([column]) if lengths is None else lengths
-    name = "lazyds-" + token_of((provenance, lengths))
-    layer = _layer(name, column)
-    if not column.shape:
-        layer[(name,)] = Task((name,), read_block, Block(column, provenance, 0))
-    for index, (start, stop) in enumerate(itertools.pairwise(np.cumsum((0, *lengths)).tolist())):
-        key = (name, index, *(0 for _ in column.shape[1:]))
-        layer[key] = Task(key, read_block, Block(column.part(start, stop), provenance, start))
+    lengths = auto_lengths([column]) if lengths is None else lengths
+    name = "lazyds-" + token_of((column.provenance, digest_arrays([np.array(lengths, np.int64)])))
+    layer = _ReadLayer(_ReadTasks(name, column, lengths))
     chunks = (lengths, *((size,) for size in column.shape[1:])) if column.shape else ()
     meta = np.empty((0,) * len(column.shape), column.dtype)
     return da.Array(HighLevelGraph({name: layer}, {name: set()}), name, chunks, meta=meta)
@@ -157,24 +210,60 @@ def block_lengths(table: Table, chunks: Chunks = "auto") -> dict[str, tuple[int,
             along.setdefault(each.dims[0], []).append(each.column)
     for ragged in table.ragged.values():
         along.setdefault("sample", []).append(ragged.start)
-    lengths = {}
+    wanted: dict[str, Any] = {}
     for dim, columns in along.items():
-        wanted = chunks.get(dim, "auto") if isinstance(chunks, Mapping) else chunks
+        asked = chunks.get(dim, "auto") if isinstance(chunks, Mapping) else chunks
         # A number meant for samples would cut the bytes of a set of images into millions of blocks.
         if dim in table.ragged and isinstance(chunks, int) and chunks > 0:
-            wanted = "auto"
-        if isinstance(wanted, str):
-            lengths[dim] = auto_lengths(columns, None if wanted == "auto" else wanted)
-        else:
-            lengths[dim] = da.core.normalize_chunks((wanted,), (len(columns[0]),))[0]
-    return lengths
+            asked = "auto"
+        if isinstance(asked, str):
+            asked = _auto_rows(columns, None if asked == "auto" else asked)
+        wanted[dim] = asked
+    _check_blocks(
+        (each.column.shape, [wanted[each.dims[0]], *later_cuts(each.dims, chunks)])
+        for each in table.fields.values()
+        if each.dims
+    )
+    return {
+        dim: da.core.normalize_chunks((wanted[dim],), columns[0].shape[:1])[0]
+        for dim, columns in along.items()
+    }
 
 
-def auto_lengths(columns: list[Column], limit: str | None = None) -> tuple[int, ...]:
-    """Blocks within dask's size limit, and smaller where rows are costly: a look reads a block."""
-    size = len(columns[0])
-    rows = parse_bytes(limit or dask.config.get("array.chunk-size"))
+def later_cuts(dims: tuple[str, ...], chunks: Chunks) -> list[Any]:
+    """The blocks asked for along each axis but the first, with -1 for one that stays whole."""
+    asked = chunks if isinstance(chunks, Mapping) else dict.fromkeys(dims, chunks)
+    return [-1 if isinstance(cut := asked.get(dim, "auto"), str) else cut for dim in dims[1:]]
+
+
+def auto_lengths(columns: list[Column]) -> tuple[int, ...]:
+    """Blocks within dask's size limit, and smaller where rows are costly."""
+    rows, shape = _auto_rows(columns, None), columns[0].shape[:1]
+    _check_blocks([(shape, [rows])])
+    return tuple(da.core.normalize_chunks((rows,), shape)[0])
+
+
+def _auto_rows(columns: list[Column], limit: str | None) -> int:
+    size = columns[0].shape[0]
+    rows: int = parse_bytes(limit or dask.config.get("array.chunk-size"))
     rows = max(1, rows // max(1, *(column.row_bytes for column in columns)))
     for step in filter(None, (column.block_rows for column in columns)):
         rows = min(rows, step * max(1, math.ceil(size / step / _MOST_BLOCKS)))
-    return tuple(da.core.normalize_chunks((rows,), (size,))[0])
+    return rows
+
+
+def _check_blocks(variables: Iterable[tuple[tuple[int, ...], list[Any]]]) -> None:
+    """Refuse shapes, each with its cuts, that make too many blocks, before any is listed."""
+
+    def count(size: int, cut: Any) -> int:
+        if isinstance(cut, tuple | list):
+            return len(cut)
+        return max(1, -(-size // int(cut))) if cut and cut > 0 else 1
+
+    counts = [(math.prod(map(count, shape, cuts)), shape) for shape, cuts in variables]
+    if (total := sum(blocks for blocks, _ in counts)) > BLOCK_LIMIT:
+        raise DatasetError(
+            f"The dataset would have {total:,} dask blocks, and the limit is {BLOCK_LIMIT:,}. The "
+            f"variable with the most has the shape {max(counts)[1]}. If that is wrong, its file "
+            "is damaged. If it is right, open it with larger chunks=, or with chunks=None."
+        )

@@ -1,6 +1,6 @@
 """Tables as xarray datasets, and back."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import dask.array as da
@@ -9,7 +9,8 @@ import xarray as xr
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
-from lazyds.convert.blocks import Chunks, block_lengths, column_of, cut_rows, to_dask
+from lazyds.convert.alignment import check_aligned
+from lazyds.convert.blocks import Chunks, block_lengths, column_of, cut_rows, later_cuts, to_dask
 from lazyds.convert.columns import DaskColumn, XarrayColumn
 from lazyds.errors import DatasetError
 from lazyds.model.arrays import ConstantColumn, MemoryColumn
@@ -18,6 +19,8 @@ from lazyds.model.table import SAMPLE, Field, Ragged, Table, make_origin, origin
 
 # Marks ragged values, so that they are still known as such once their coordinates are lost.
 ORIGIN_ATTR = "ragged_origin"
+# xarray loads a coordinate that has its dimension's name.
+INDEX_BYTES_LIMIT = 4 << 30
 _KEEP_COORDS = "Keep a variable along 'sample' beside it, or choose variables with keys=."
 
 
@@ -39,6 +42,12 @@ def assemble(table: Table, data: Callable[[Field], Any]) -> xr.Dataset:
     """A dataset whose variables hold what `data` makes of each field."""
     variables: dict[bool, dict[str, xr.Variable]] = {False: {}, True: {}}
     for name, each in all_fields(table).items():
+        if each.dims == (name,) and each.column.nbytes > INDEX_BYTES_LIMIT:
+            raise DatasetError(
+                f"The coordinate {name!r} has {each.column.shape[0]:,} values, which xarray would "
+                f"load as an index, and the limit is {INDEX_BYTES_LIMIT >> 30} GiB. If that size "
+                "is wrong, its file is damaged. If it is right, give the variable another name."
+            )
         variables[each.is_coord][name] = xr.Variable(each.dims, data(each), each.attrs)
     ds = xr.Dataset(variables[False], variables[True], table.attrs)
     ds.set_close(table.release)
@@ -55,9 +64,7 @@ def to_dataset(table: Table, chunks: Chunks = "auto") -> xr.Dataset:
         if each.is_coord and each.dims and table.fields.get(each.dims[0]) is each:
             return each.column.load()
         array = to_dask(each.column, lengths[each.dims[0]] if each.dims else ())
-        asked = chunks if isinstance(chunks, Mapping) else dict.fromkeys(each.dims, chunks)
-        cuts = [asked.get(dim, "auto") for dim in each.dims[1:]]
-        return cut_rows(array, each.column, [-1 if isinstance(cut, str) else cut for cut in cuts])
+        return cut_rows(array, each.column, later_cuts(each.dims, chunks))
 
     return assemble(table, data)
 
@@ -69,6 +76,8 @@ def from_dataset(ds: xr.Dataset) -> Table:
             f"Expected an xarray.Dataset, got {type(ds).__name__}. Open a source or a path with "
             "lazyds.open, and turn a DataArray into a dataset with .to_dataset()."
         )
+    _check_names("variables", ds.variables)
+    _check_names("dimensions", ds.sizes)
     fields = {}
     for name, variable in ds.variables.items():
         if SAMPLE in variable.dims[1:]:
@@ -76,6 +85,16 @@ def from_dataset(ds: xr.Dataset) -> Table:
         dims, attrs = tuple(map(str, variable.dims)), dict(variable.attrs)
         fields[str(name)] = Field(dims, _column(variable, str(name)), attrs, name in ds.coords)
     return from_fields(fields, dict(ds.attrs))
+
+
+def _check_names(kind: str, names: Iterable[Hashable]) -> None:
+    seen: dict[str, Hashable] = {}
+    for name in names:
+        if (other := seen.setdefault(str(name), name)) is not name:
+            raise DatasetError(
+                f"The {kind} {other!r} and {name!r} have one name as text, which is how lazyds "
+                "knows them. Rename one with ds.rename."
+            )
 
 
 def _column(variable: xr.Variable, name: str) -> Column:
@@ -98,6 +117,7 @@ def from_fields(fields: dict[str, Field], attrs: dict[str, Any]) -> Table:
             del fields[name]
         if dim in dims:
             ragged[dim] = _ragged(dim, coords, {n: f for n, f in fields.items() if dim in f.dims})
+            check_aligned(dim, coords[0].column, coords[1].column, fields)
     for name, each in fields.items():
         if ORIGIN_ATTR in each.attrs:
             # With none of its dimensions ragged, it has lost its coordinates or been reduced.
@@ -198,6 +218,10 @@ class ColumnArray(BackendArray):
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
         support = indexing.IndexingSupport.OUTER_1VECTOR
+        # xarray looks for the last item of a reversed slice, even of an empty one.
+        pairs = zip(key.tuple, self.shape, strict=True)
+        kept = [slice(0) if isinstance(k, slice) and not range(n)[k] else k for k, n in pairs]
+        key = type(key)(tuple(kept))
         return indexing.explicit_indexing_adapter(key, self.shape, support, self._read)
 
     def _read(self, key: tuple[Any, ...]) -> Array:
