@@ -3,7 +3,6 @@
 import io
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from benchmarks.harness import photo_tar
+from lazyds.threads import cached_property
 
 Array: TypeAlias = NDArray[Any]
 Batch: TypeAlias = Mapping[str, Any]

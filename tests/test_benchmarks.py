@@ -48,3 +48,13 @@ def test_the_check_catches_wrong_data(tmp_path, name, message):
     Reader(honest, workload, 0).check(box=float("inf"))
     with pytest.raises(WrongDataError, match=message):
         Reader(replace(honest, open=open_faulty), workload, 0).check(box=float("inf"))
+
+
+@pytest.mark.slow
+def test_the_growth_benchmark_runs():
+    command = [sys.executable, "-m", "benchmarks.growth", "--quick", "--only", "look"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+
+    assert done.returncode == 0, (done.stdout, done.stderr)
+    (fetched,) = (line for line in done.stdout.splitlines() if ": rows fetched, HTTP" in line)
+    assert "met" in fetched
