@@ -218,10 +218,7 @@ class ColumnArray(BackendArray):
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
         support = indexing.IndexingSupport.OUTER_1VECTOR
-        # xarray looks for the last item of a reversed slice, even of an empty one.
-        pairs = zip(key.tuple, self.shape, strict=True)
-        kept = [slice(0) if isinstance(k, slice) and not range(n)[k] else k for k, n in pairs]
-        key = type(key)(tuple(kept))
+        key = type(key)(tuple(map(_forwards_if_empty, key.tuple, self.shape)))
         return indexing.explicit_indexing_adapter(key, self.shape, support, self._read)
 
     def _read(self, key: tuple[Any, ...]) -> Array:
@@ -240,3 +237,12 @@ class ColumnArray(BackendArray):
         for axis in reversed(range(1, len(key))):
             values = values[(*[slice(None)] * axis, key[axis], ...)]
         return values[0, ...] if isinstance(key[0], int | np.integer) else values
+
+
+def _forwards_if_empty(index: Any, size: int) -> Any:
+    """xarray looks for the last item of a reversed slice, and fails on an empty one.
+
+    Before 2026.2 it also turned `::-1` into a stop of -1. That must fail, and not pass for empty.
+    """
+    empty = isinstance(index, slice) and index.stop != -1 and not range(size)[index]
+    return slice(0) if empty else index

@@ -32,6 +32,9 @@ def test_a_name_that_is_no_text_becomes_text():
     }
 
 
+@pytest.mark.skipif(
+    tuple(map(int, xr.__version__.split(".")[:2])) < (2026, 2), reason="it loses reversed slices"
+)
 def test_every_slice_without_dask(tmp_path):
     values = np.arange(30).reshape(6, 5)
     x = lazyds.open(write_h5(tmp_path / "a.h5", x=values), chunks=None).x.variable
