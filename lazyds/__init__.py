@@ -28,6 +28,7 @@ from lazyds.sources.cifar import CIFAR
 from lazyds.sources.hdf5.arrays.source import HDF5
 from lazyds.sources.hdf5.records.source import Records
 from lazyds.sources.images.source import Images
+from lazyds.sources.numpy import NumPy
 from lazyds.statistics.results import Moments
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "LazydsWarning",
     "MissingFileError",
     "Moments",
+    "NumPy",
     "Records",
     "Source",
     "SourceError",

@@ -57,7 +57,7 @@ def unpack(archive: LocalFile, compression: str, target: Path, like: str) -> str
             f"{archive.label} is compressed with {compression}, and lazyds unpacks only "
             f"{', '.join(_DECOMPRESSORS)}. Unpack it, and name the result."
         )
-    hasher, limits = Hasher(like), _Limits(archive, target.parent)
+    hasher, limits = Hasher(like), UnpackLimits(archive, target.parent)
     with (
         archive.open() as handle,
         target.open("xb") as output,
@@ -105,7 +105,7 @@ def _content(label: str, compression: str, handle: FileIO) -> Iterator[bytes]:
         )
 
 
-class _Limits:
+class UnpackLimits:
     """None of the formats states its size up front, so it is judged while it comes out."""
 
     def __init__(self, archive: LocalFile, folder: Path) -> None:

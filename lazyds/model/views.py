@@ -1,6 +1,6 @@
 """Columns that rearrange other columns, and copy nothing until they are read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,6 +75,32 @@ class RunsView(ColumnView, RunColumn):
     @cached_property
     def provenance(self) -> Provenance:
         return ("runs", self.column.provenance, digest_arrays([self.starts, self.bounds]))
+
+
+class ElementwiseView(ColumnView):
+    """What a picklable function, which treats each value by itself, makes of a column."""
+
+    def __init__(self, column: Column, function: Callable[[Array], Array], dtype: Any) -> None:
+        super().__init__([column])
+        self.function, self.dtype = function, np.dtype(dtype)
+
+    def take(self, rows: Rows) -> Array:
+        return self.function(self.column.take(rows))
+
+    def read(self, start: int, stop: int) -> Array:
+        return self.function(self.column.read(start, stop))
+
+    def runs(self, starts: Rows, counts: Rows) -> Array:
+        return self.function(self.column.runs(starts, counts))
+
+    def load(self) -> Array:
+        return super().load() if self.shape else np.asarray(self.function(self.column.load()))
+
+    def apply(self, *arrays: Any) -> Any:
+        return arrays[0].map_blocks(self.function, dtype=self.dtype)
+
+    def part(self, start: int, stop: int) -> Column:
+        return ElementwiseView(self.column.part(start, stop), self.function, self.dtype)
 
 
 class JoinedView(ColumnView):

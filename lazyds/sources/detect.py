@@ -18,10 +18,18 @@ from lazyds.sources.hdf5.arrays.source import HDF5
 from lazyds.sources.hdf5.handles import opened
 from lazyds.sources.hdf5.records.source import Records
 from lazyds.sources.images.source import Images
+from lazyds.sources.npy import MAGIC
+from lazyds.sources.numpy import NumPy
 from lazyds.storage.local import LocalFile
 
-KINDS: dict[str, type[Any]] = {"hdf5": HDF5, "records": Records, "images": Images, "cifar": CIFAR}
-SOURCE_SUFFIX = re.compile(r"(?i)\.(h5|hdf5?|he5|nc4?|tar|tgz|gz|bz2|xz)($|\?)|\*")
+KINDS: dict[str, type[Any]] = {
+    "hdf5": HDF5,
+    "records": Records,
+    "images": Images,
+    "cifar": CIFAR,
+    "numpy": NumPy,
+}
+SOURCE_SUFFIX = re.compile(r"(?i)\.(h5|hdf5?|he5|nc4?|mat|h5ad|np[yz]|tar|tgz|gz|bz2|xz)($|\?)|\*")
 _TAR = re.compile(r"(?i).*\.(tgz|tar(\.\w+)?)")
 _CIFAR = re.compile(r"cifar-(10-batches-py|100?-python)(\.tar(\.gz)?)?")
 
@@ -37,6 +45,8 @@ def detect(
     first = workspace.find(path, checksum, unpacked)[0]
     if _CIFAR.fullmatch(first.name):
         return CIFAR
+    if first.unpacked_name.lower().endswith((".npy", ".npz")):
+        return NumPy
     is_image = first.name.lower().endswith(SUFFIXES)
     if is_image or _TAR.fullmatch(first.name) or os.path.isdir(first.location):
         return Images
@@ -53,6 +63,8 @@ def _kind_by_bytes(workspace: Workspace, first: File, group: str) -> str:
         return "records" if _holds_records(local, group) else "hdf5"
     with local.open() as file:
         head = file.read(16)
+    if head.startswith(MAGIC):
+        return "numpy"
     if tarfile.is_tarfile(local.path):
         return "images"
     found = f"it starts with {head!r}" if head else "it is empty"

@@ -18,8 +18,8 @@ from lazyds.convert.dataset import from_dataset
 from lazyds.model.arrays import ConstantColumn, MemoryColumn
 from lazyds.model.column import Column, ColumnView, RowsView, SliceView
 from lazyds.model.runs import expand_runs
-from lazyds.model.views import JoinedStartsColumn, JoinedView, RootedView, RunsView
-from lazyds.recipes.modelforge.units import ScaledView
+from lazyds.model.views import ElementwiseView, JoinedStartsColumn, JoinedView, RootedView, RunsView
+from lazyds.sources.arrays.ragged import FlatRowsColumn
 from tests.making import ragged
 from tests.sources.images.making import picture, write_tar
 
@@ -30,7 +30,7 @@ VIEWS = {
     RunsView: lambda column: RunsView(column, np.array([6, 0]), np.array([3, 2])),
     RootedView: lambda column: RootedView(column, None, "x"),
     JoinedView: lambda column: JoinedView([MemoryColumn(np.arange(3)), column]),
-    ScaledView: lambda column: ScaledView(column, 0.5),
+    ElementwiseView: lambda column: ElementwiseView(column, np.sqrt, float),
 }
 
 
@@ -59,8 +59,11 @@ def examples(tmp_path_factory):
             rows[n] = np.arange(n % 4)
     members = {f"a/{n}.png": picture(n) for n in range(5)} | {f"a/{n}.txt": b"x" for n in range(5)}
     write_tar(folder / "a.tar", members)
+    np.save(folder / "a.npy", values.astype(">i4"))
     sources = [
         lazyds.HDF5(folder / "a.h5"),
+        lazyds.NumPy(folder / "a.npy", sample_dim=1),
+        lazyds.NumPy(folder / "a.npy", sample_dim="file"),
         ragged(folder / "r.h5"),
         lazyds.Images(folder / "a.tar"),
         lazyds.Images(folder / "a.tar", size=4),
@@ -73,6 +76,7 @@ def examples(tmp_path_factory):
         JoinedStartsColumn([MemoryColumn(np.arange(4))] * 2, np.array([0, 9])),
         *(make(MemoryColumn(np.arange(10))) for make in VIEWS.values()),
     ]
+    columns.append(FlatRowsColumn(MemoryColumn(values)))
     for ds in (*datasets, foreign, foreign.chunk(sample=5)):
         columns += [column for _, column in from_dataset(ds).columns()]
     if HAS_TORCH:

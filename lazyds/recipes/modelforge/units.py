@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from lazyds.errors import SourceError
-from lazyds.model.column import Array, Column, ColumnView
-from lazyds.model.runs import Rows
 from lazyds.model.table import Field
+from lazyds.model.views import ElementwiseView
 
 # By `property_type`, spelled as modelforge writes them, so that its own files need no pint.
 TARGETS = {
@@ -28,29 +27,6 @@ TARGETS = {
 }
 
 
-class ScaledView(ColumnView):
-    """A column times a factor. Floats keep their precision, and integers become float64."""
-
-    def __init__(self, column: Column, factor: float) -> None:
-        super().__init__([column])
-        self.factor, self.dtype = factor, np.result_type(column.dtype, factor)
-
-    def take(self, rows: Rows) -> Array:
-        return self.column.take(rows) * self.factor
-
-    def read(self, start: int, stop: int) -> Array:
-        return self.column.read(start, stop) * self.factor
-
-    def runs(self, starts: Rows, counts: Rows) -> Array:
-        return self.column.runs(starts, counts) * self.factor
-
-    def part(self, start: int, stop: int) -> Column:
-        return ScaledView(self.column.part(start, stop), self.factor)
-
-    def apply(self, *arrays: Any) -> Any:
-        return arrays[0] * self.factor
-
-
 def converted(field: Field, label: str) -> Field:
     """A variable in its target unit, if it has one. `label` is for messages."""
     units, about = field.attrs.get("units", ""), field.attrs.get("property_type")
@@ -62,7 +38,12 @@ def converted(field: Field, label: str) -> Field:
         return field
     for target in targets:
         if (factor := _factor(units, target, label)) is not None:
-            column = field.column if factor == 1 else ScaledView(field.column, factor)
+            # Floats keep their precision, and integers become float64.
+            scale, dtype = (
+                functools.partial(np.multiply, factor),
+                np.result_type(field.column.dtype, factor),
+            )
+            column = field.column if factor == 1 else ElementwiseView(field.column, scale, dtype)
             return replace(field, column=column, attrs={**field.attrs, "units": target})
     if about is None:
         return field

@@ -22,7 +22,7 @@ class StoredArray:
         column: Gives its reader, with the given axis moved to the front. A scalar is asked for 0.
         is_coord: Whether the file marks it as a coordinate.
         axis_labels: Names for axes that, unlike `dims`, say nothing about other arrays.
-        ragged: If its rows vary in length, gives their starts and counts. `shape` is then just
+        ragged: If its rows vary in length, gives their starts and counts. `shape[0]` is then
             their number, and `column` gives their values end to end.
         ragged_dim: Names that dimension, where several arrays share it.
         as_bytes: If it holds byte strings, gives them as uint8: with one more axis, or ragged.

@@ -1,0 +1,44 @@
+"""`keys`, for formats whose arrays are cheap to list."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from lazyds.errors import SourceError
+from lazyds.sources.arrays.stored import ArrayFile, StoredArray
+from lazyds.sources.hdf5.names import Keys, collision, paths_by_name, variable_name
+
+
+def choose(file: ArrayFile, keys: Keys) -> ArrayFile:
+    """The arrays and groups that `keys` names, under their new names, with their coordinates."""
+    if (paths := paths_by_name(keys)) is None:
+        return file
+    arrays: dict[str, StoredArray] = {}
+    attrs, taken = dict(file.attrs), set()
+    for name, path in paths.items():
+        old = variable_name(path)
+        if old in file.left_out:
+            raise SourceError(
+                f"{path!r} in {file.label} cannot be read: {file.left_out[old]}. Leave it out of "
+                "keys=."
+            )
+        found = [each for each in file.arrays if each == old or each.startswith(f"{old}.")]
+        if not found:
+            raise SourceError(
+                f"{file.label} has no array {path!r}. Choose keys from {list(file.arrays)[:40]}."
+            )
+        for each in found:
+            array = file.arrays[each]
+            if (other := arrays.setdefault(name + each[len(old) :], array)) is not array:
+                raise collision(name + each[len(old) :], other.label, array.label)
+        taken.update(found)
+        attrs |= {name + n[len(old) :]: v for n, v in file.attrs.items() if n.startswith(f"{old}.")}
+    for name in [each for array in arrays.values() for each in coordinate_names(array)]:
+        if name in file.arrays and name not in taken:
+            arrays.setdefault(name, file.arrays[name])
+    return replace(file, arrays=arrays, attrs=attrs, left_out={})
+
+
+def coordinate_names(array: StoredArray) -> Iterator[str]:
+    """The names that an array's coordinates would have: its dimensions', and any that it lists."""
+    yield from filter(None, array.dims)
+    yield from str(array.attrs.get("coordinates", "")).split()

@@ -1,0 +1,119 @@
+"""`decode_cf`: xarray's own decoding, applied to each read."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from lazyds.convert.columns import conform
+from lazyds.errors import SourceError, warn
+from lazyds.model.arrays import MemoryColumn
+from lazyds.model.column import TEXT, Array, Column
+from lazyds.model.views import ElementwiseView
+from lazyds.sources.arrays.stored import ArrayFile, StoredArray
+
+_CODED_BY = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned", "dtype")
+# Which type times get depends on all their values, so up to this many are decoded at once.
+_EAGER_TIMES = 1 << 22
+
+
+def decoded(file: ArrayFile) -> ArrayFile:
+    """A file with the values, attrs and coordinates that xarray would give it."""
+    all_attrs = {name: _squeezed(each.attrs) for name, each in file.arrays.items()}
+    attrs = _squeezed(file.attrs)
+    listed = " ".join(str(each.pop("coordinates", "")) for each in (attrs, *all_attrs.values()))
+    for each in all_attrs.values():
+        if " since " in str(each.get("units")) and str(each.get("bounds")) in all_attrs:
+            for name in each.keys() & {"units", "calendar"}:
+                all_attrs[each["bounds"]].setdefault(name, each[name])
+    numbered = {dim for each in file.arrays.values() if each.dtype != TEXT for dim in each.dims}
+    arrays = {}
+    for name, each in file.arrays.items():
+        each = replace(
+            each, attrs=all_attrs[name], is_coord=each.is_coord or name in listed.split()
+        )
+        if each.dtype != TEXT:
+            each = each if each.ragged else _numbers(each)
+        elif each.as_bytes and each.dims and each.dims[-1] not in (None, *numbered, *file.arrays):
+            each = _characters(each, each.as_bytes())
+        arrays[name] = each
+    return replace(file, arrays=arrays, attrs=attrs)
+
+
+def _squeezed(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    """netCDF stores a number as an array of one."""
+    return {
+        name: each[0] if isinstance(each, np.ndarray) and each.shape == (1,) else each
+        for name, each in attrs.items()
+    }
+
+
+def _numbers(array: StoredArray) -> StoredArray:
+    attrs = array.attrs
+    if "units" not in attrs and attrs.keys().isdisjoint(_CODED_BY):
+        return array
+    is_time = " since " in str(attrs.get("units"))
+    if is_eager := is_time and array.size <= _EAGER_TIMES:
+        values = array.column(0).load()
+    else:
+        values = np.zeros(1, array.dtype)
+    try:
+        result = _decode(attrs, values)
+    except (ValueError, TypeError, OverflowError, ImportError) as error:
+        if str(attrs.get("calendar", "standard")).endswith(("standard", "gregorian")):
+            raise SourceError(
+                f"xarray cannot decode {array.label}: {error} Read it as it is stored with "
+                "decode_cf=False, or leave it out with keys=."
+            ) from error
+        result = xr.Variable((), None)
+    if result.dtype == object:
+        warn(
+            f"{array.label} holds times that datetime64 cannot, in the calendar "
+            f"{attrs.get('calendar', 'standard')!r}. They stay numbers, with their units."
+        )
+        return array
+    fill = attrs.get("_FillValue", math.nan)
+    masks_nan = isinstance(fill, float | np.floating) and math.isnan(fill)
+    column = array.column
+    if is_eager:
+        column = functools.partial(_in_memory, result.values)
+    elif result.dtype != array.dtype or not masks_nan or attrs.keys() & set(_CODED_BY[1:]):
+        column = functools.partial(_lazily, array, result.dtype)
+    return replace(array, dtype=result.dtype, attrs=dict(result.attrs), column=column)
+
+
+def _decode(attrs: Mapping[str, Any], values: Array) -> xr.Variable:
+    variable = xr.Variable([f"axis{n}" for n in range(values.ndim)], values, attrs)
+    return xr.decode_cf(xr.Dataset({"v": variable}), decode_coords=False)["v"].variable.load()
+
+
+def _values(attrs: Mapping[str, Any], label: str, dtype: np.dtype[Any], stored: Array) -> Array:
+    return (
+        conform(_decode(attrs, stored).values, label, dtype)
+        if stored.size
+        else stored.astype(dtype)
+    )
+
+
+def _lazily(array: StoredArray, dtype: np.dtype[Any], axis: int) -> Column:
+    decode: Callable[[Array], Array] = functools.partial(_values, array.attrs, array.label, dtype)
+    return ElementwiseView(array.column(axis), decode, dtype)
+
+
+def _in_memory(values: Array, axis: int) -> Column:
+    return MemoryColumn(np.moveaxis(values, axis, 0) if axis else values)
+
+
+def _characters(array: StoredArray, raw: StoredArray) -> StoredArray:
+    """netCDF's strings, whose last axis counts single characters."""
+    if raw.shape != (*array.shape, 1) or not array.size:
+        return array
+    texts = raw.column(0).load().reshape(array.shape).view(f"S{array.shape[-1]}")[..., 0]
+    column = functools.partial(_in_memory, conform(texts, array.label, TEXT))
+    return replace(
+        array, shape=array.shape[:-1], dims=array.dims[:-1], column=column, as_bytes=None
+    )

@@ -1,0 +1,156 @@
+"""From the arrays of some files to one table."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lazyds.errors import SourceError, warn
+from lazyds.model.arrays import MemoryColumn
+from lazyds.model.attrs import is_packing, join_attrs, same_value
+from lazyds.model.column import TEXT, Column, RowsView
+from lazyds.model.table import SAMPLE, Field, Ragged, Table
+from lazyds.model.views import JoinedView
+from lazyds.sources.arrays.axes import (
+    name_dimensions,
+    sample_axes,
+    unequal,
+    with_axis_first,
+    with_dims,
+)
+from lazyds.sources.arrays.decoding import decoded
+from lazyds.sources.arrays.each_file import as_single_samples
+from lazyds.sources.arrays.options import EACH_FILE, ArrayOptions
+from lazyds.sources.arrays.ragged import ragged_from, with_images, with_sparse_rows
+from lazyds.sources.arrays.stored import ArrayFile, StoredArray
+from lazyds.sources.hdf5.names import variable_name
+
+LEFT_OUT = "left_out"
+_MOST_LISTED = 8
+_ONLY_IF_ALIKE = "Files are joined only if they agree. Choose what they share with keys=."
+
+
+def table_of(
+    files: Sequence[ArrayFile], options: ArrayOptions, *, chosen: bool, group: str = ""
+) -> Table:
+    """The files' variables, joined along `sample`. What is left out is reported once.
+
+    Args:
+        chosen: Whether the user has named the arrays, which are then all meant for the samples.
+        group: What the names of the files' dimensions start with, and their arrays' names do not.
+    """
+    files = _prepared(files, options)
+    # A last file may have so few rows that it would not show which arrays hold the samples.
+    at = max(range(len(files)), key=lambda n: sum(each.size for each in files[n].arrays.values()))
+    axes = sample_axes(files[at], options, chosen=chosen)
+    files = [_aligned(file, files[at], axes) for file in files]
+    model, along = files[at], set(axes)
+    left_out = {name: why for file in files for name, why in file.left_out.items()}
+    lengths = [file.arrays[min(along)].shape[0] for file in files] if along else []
+    arrays, columns, rows = {}, {}, {}
+    for name, each in model.arrays.items():
+        parts = [file.arrays[name] for file in files]
+        if each.ragged and name not in along:
+            left_out[name] = "its rows vary in length, and are not one for each sample"
+            continue
+        if name in along:
+            own = [part.column(0) for part in parts]
+            columns[name] = JoinedView(own) if len(own) > 1 else own[0]
+        else:
+            columns[name] = _shared(name, parts, lengths)
+            if columns[name].shape != each.shape:
+                each = replace(each, shape=(0,), dims=(SAMPLE,))
+                along.add(name)
+        arrays[name] = replace(each, attrs=_common(parts, name, left_out))
+        if each.ragged:
+            rows[name] = [part.ragged() for part in parts if part.ragged]
+    dims = name_dimensions(arrays, along, model.label, group)
+    fields = {}
+    for name, each in arrays.items():
+        is_coord = each.is_coord or name == SAMPLE or each.dims == (name,)
+        fields[name] = Field(dims[name], columns[name], each.attrs, is_coord and not each.ragged)
+    ragged = {dims[name][0]: _joined_rows(parts) for name, parts in rows.items()}
+    attrs = _common(files, "", left_out)
+    if left_out:
+        attrs[LEFT_OUT] = left_out = dict(sorted(left_out.items()))
+        shown = "; ".join(f"{name!r}: {why}" for name, why in [*left_out.items()][:_MOST_LISTED])
+        warn(f"Left {len(left_out)} out of {model.label}, all in attrs[{LEFT_OUT!r}]. {shown}.")
+    elif not fields:
+        warn(f"{model.label} holds no datasets{f' under {group!r}' if group else ''}.")
+    return Table(fields, ragged, attrs)
+
+
+def _prepared(files: Sequence[ArrayFile], options: ArrayOptions) -> list[ArrayFile]:
+    files = [with_dims(decoded(file) if options.decode_cf else file, options) for file in files]
+    if options.sample_dim == EACH_FILE:
+        files = as_single_samples(files, list(map(variable_name, options.images)))
+    else:
+        files = list(map(with_sparse_rows, files))
+    return [with_images(file, options.images) for file in files]
+
+
+def _aligned(file: ArrayFile, model: ArrayFile, axes: dict[str, int]) -> ArrayFile:
+    """A file with each array's sample axis first, if it has the same arrays as `model`."""
+    for name in sorted(file.arrays.keys() ^ model.arrays.keys()):
+        has, lacks = (file, model) if name in file.arrays else (model, file)
+        raise SourceError(f"{name!r} is in {has.label} but not {lacks.label}. {_ONLY_IF_ALIKE}")
+    for name, each in file.arrays.items():
+        found, expected = (_form(array, axes.get(name)) for array in (each, model.arrays[name]))
+        # Files may order equally long axes differently, and only their names tell.
+        others = model.arrays[name].dims
+        if each.dims != others and sorted(map(str, each.dims)) == sorted(map(str, others)):
+            found, expected = f"on {each.dims}", f"on {others}"
+        if found != expected:
+            raise SourceError(
+                f"{name!r} is {expected} in {model.label} but {found} in {file.label}. "
+                f"{_ONLY_IF_ALIKE}"
+            )
+    along = {name: with_axis_first(file.arrays[name], axes[name]) for name in sorted(axes)}
+    if len({each.shape[0] for each in along.values()}) > 1:
+        raise unequal(along, file.label)
+    return replace(file, arrays=file.arrays | along)
+
+
+def _form(array: StoredArray, sample_axis: int | None) -> str:
+    sizes = [SAMPLE if axis == sample_axis else str(n) for axis, n in enumerate(array.shape)]
+    kind = "text" if array.dtype == TEXT else array.dtype
+    return f"{'ragged ' * bool(array.ragged)}{kind} of shape ({', '.join(sizes)})"
+
+
+def _shared(name: str, parts: Sequence[StoredArray], lengths: list[int]) -> Column:
+    """An array that all files have alike. A scalar that differs goes to each of its file's rows."""
+    column = parts[0].column(0)
+    first = column.load() if len(parts) > 1 else None
+    for part in parts[1:]:
+        if not same_value(first, part.column(0).load()):
+            if lengths and not part.shape:
+                values = np.stack([each.column(0).load() for each in parts])
+                return RowsView(MemoryColumn(values), np.repeat(np.arange(len(parts)), lengths))
+            raise SourceError(
+                f"{name!r} is not along 'sample', so it cannot be joined, yet it differs between "
+                f"{parts[0].label} and {part.label}. Leave it out with keys=, or make each file "
+                "one sample with sample_dim='file'."
+            )
+    return column
+
+
+def _joined_rows(parts: list[Ragged]) -> Ragged:
+    if len(parts) == 1:
+        return parts[0]
+    return ragged_from(np.concatenate([part.count.load() for part in parts]))
+
+
+def _common(
+    parts: Sequence[StoredArray | ArrayFile], name: str, left_out: dict[str, str]
+) -> dict[str, Any]:
+    all_attrs = [part.attrs for part in parts]
+    common, differing = join_attrs(all_attrs)
+    for attr in differing:
+        if name and is_packing(attr, all_attrs):
+            raise SourceError(
+                f"{parts[0].label} has another {attr} than in other files, so the joined numbers "
+                "could not be decoded. Pass decode_cf=True, which decodes each file first."
+            )
+        left_out[f"{name}@{attr}"] = "the files do not agree on this attr"
+    return common

@@ -1,0 +1,193 @@
+"""Where the arrays of a `.npy` or `.npz` file lie, and reading them there."""
+
+import functools
+import math
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tokenize import TokenError
+from typing import IO, Any
+
+import numpy as np
+
+from lazyds.convert.columns import plain_dtype
+from lazyds.errors import SourceError
+from lazyds.fetch.unpack import UnpackLimits
+from lazyds.fetch.workspace import Workspace
+from lazyds.model.column import Array, Column
+from lazyds.model.runs import Rows
+from lazyds.progress import progress
+from lazyds.sources.arrays.stored import ArrayFile, StoredArray
+from lazyds.sources.hdf5.names import collision, variable_name
+from lazyds.sources.hdf5.types import decode_text, leaves
+from lazyds.storage.checksums import BLOCK_BYTES
+from lazyds.storage.local import LocalFile
+
+MAGIC = b"\x93NUMPY"
+_AGAIN = "It is damaged or cut short. Copy or download it again."
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
+
+
+@dataclass(frozen=True)
+class _Header:
+    """What precedes an array's values, which start at `offset` of its `.npy` bytes."""
+
+    label: str
+    shape: tuple[int, ...]
+    is_fortran: bool
+    dtype: np.dtype[Any]
+    offset: int
+
+
+class NpyFileColumn(Column):
+    """An array, or one field of it. It is mapped for each read, so that nothing stays open."""
+
+    def __init__(self, file: LocalFile, header: _Header, field: tuple[str, ...], axis: int) -> None:
+        self.file, self.header, self.field, self.axis = file, header, field, axis
+        values = self._arranged(np.broadcast_to(np.zeros((), header.dtype), header.shape))
+        self.shape, self.dtype = values.shape, plain_dtype(values.dtype)
+
+    def take(self, rows: Rows) -> Array:
+        return self._copy(rows)
+
+    def read(self, start: int, stop: int) -> Array:
+        return self._copy(slice(start, stop))
+
+    def load(self) -> Array:
+        return self._copy(...)
+
+    def _arranged(self, values: Array) -> Array:
+        for name in self.field:
+            values = values[name]
+        return np.moveaxis(values, self.axis, 0) if self.axis else values
+
+    def _copy(self, index: Any) -> Array:
+        header = self.header
+        values: Array
+        with self.file.open() as handle:
+            # Touching a map past the end of a file that was cut kills the process.
+            self.file.check()
+            if math.prod(header.shape) * header.dtype.itemsize:
+                order = "F" if header.is_fortran else "C"
+                values = np.memmap(handle, header.dtype, "r", header.offset, header.shape, order)  # type: ignore[call-overload]
+            else:
+                values = np.zeros(header.shape, header.dtype)
+            values = self._arranged(np.asarray(values))[index]
+            if values.dtype.kind == "S":
+                return decode_text(values, header.label)
+            return np.require(values, self.dtype, ["C", "O", "W"])
+
+
+def describe_file(workspace: Workspace, file: LocalFile, chosen: bool) -> ArrayFile:
+    """A file's arrays. One that is pickled is an error, unless `keys` may leave it out."""
+    arrays: dict[str, StoredArray] = {}
+    left_out = {}
+    for key, header, locate in _members(workspace, file):
+        if header.dtype.hasobject:
+            why = "it holds Python objects, and lazyds never unpickles"
+            if not chosen:
+                raise SourceError(
+                    f"{header.label} cannot be read: {why}. Save it again as numbers or str, or "
+                    "leave it out with keys=."
+                )
+            left_out[key] = why
+            continue
+        for field, inner, dtype in leaves(header.dtype):
+            name, shape = ".".join([key, *map(variable_name, field)]), (*header.shape, *inner)
+            if dtype.kind == "V" or dtype.char in "gG":
+                left_out[name] = f"its type, {dtype}, has no place in Zarr"
+                continue
+            column = functools.partial(_column, locate, field)
+            array = StoredArray(
+                header.label, shape, plain_dtype(dtype), {}, (None,) * len(shape), column
+            )
+            if arrays.setdefault(name, array) is not array:
+                raise collision(name, arrays[name].label, array.label)
+    return ArrayFile(file.label, arrays, left_out=left_out)
+
+
+def _column(locate: Any, field: tuple[str, ...], axis: int) -> Column:
+    return NpyFileColumn(*locate(), field, axis)
+
+
+def _members(workspace: Workspace, file: LocalFile) -> Iterator[tuple[str, _Header, Any]]:
+    """Each array's name and header, and a call that gives its file and its header there."""
+    with file.open() as handle:
+        if handle.read(len(MAGIC)) == MAGIC:
+            handle.seek(0)
+            header = _header(handle, file.label, file.stamp.size)
+            yield "data", header, lambda: (file, header)
+            return
+        try:
+            with zipfile.ZipFile(handle) as archive:
+                for member in (
+                    each for each in archive.infolist() if each.filename.endswith(".npy")
+                ):
+                    with archive.open(member) as content:
+                        label = f"{member.filename[:-4]!r} in {file.label}"
+                        header = _header(content, label, member.file_size)
+                    locate = functools.partial(_in_zip, workspace, file, member, header)
+                    yield variable_name(member.filename[:-4]), header, functools.cache(locate)
+        except _ZIP_ERRORS as error:
+            raise SourceError(
+                f"{file.label} is not a whole .npy or .npz file ({error}). Copy it again, or save "
+                "it with numpy.save."
+            ) from error
+
+
+def _header(content: IO[bytes], label: str, size: int) -> _Header:
+    try:
+        is_first = np.lib.format.read_magic(content) == (1, 0)
+        read = (
+            np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
+        )
+        shape, is_fortran, dtype = read(content)
+    except (ValueError, SyntaxError, TokenError) as error:
+        raise SourceError(f"{label} has no valid header ({error}). {_AGAIN}") from error
+    needed = content.tell() + math.prod(shape) * dtype.itemsize
+    if not dtype.hasobject and (size < needed or min(shape, default=0) < 0):
+        raise SourceError(
+            f"{label} has {size} bytes, but its shape {shape} takes {needed}. {_AGAIN}"
+        )
+    return _Header(label, shape, is_fortran, dtype, content.tell())
+
+
+def _in_zip(
+    workspace: Workspace, file: LocalFile, member: zipfile.ZipInfo, header: _Header
+) -> tuple[LocalFile, _Header]:
+    """A stored member's place, or a compressed one's unpacked copy. Its CRC is checked once."""
+    key = [file.path, file.stamp, member.header_offset]
+    if member.compress_type == zipfile.ZIP_STORED:
+        workspace.remember(
+            "crc", member.filename, key, lambda: sum(map(len, _blocks(file, member)))
+        )
+        file.read_into([(member.header_offset + 26, memoryview(lengths := bytearray(4)))])
+        start = member.header_offset + 30 + sum(struct.unpack("<HH", lengths))
+        return file, replace(header, offset=start + header.offset)
+
+    def unpack(folder: Path) -> None:
+        UnpackLimits(file, folder).check(file.stamp.size, member.file_size)
+        with (folder / "array.npy").open("xb") as output:
+            output.writelines(_blocks(file, member))
+
+    folder = workspace.stage("unpacked", member.filename, key, unpack)
+    return workspace.watch(str(folder / "array.npy"), header.label), header
+
+
+def _blocks(file: LocalFile, member: zipfile.ZipInfo) -> Iterator[bytes]:
+    label = f"{member.filename} in {file.label}"
+    try:
+        with (
+            file.open() as handle,
+            zipfile.ZipFile(handle) as archive,
+            archive.open(member) as content,
+            progress(f"Checking {label}", member.file_size) as advance,
+        ):
+            while block := content.read(BLOCK_BYTES):
+                advance(len(block))
+                yield block
+    except _ZIP_ERRORS as error:
+        raise SourceError(f"{label} cannot be read: {error}. {_AGAIN}") from error

@@ -1,0 +1,57 @@
+"""The `NumPy` source."""
+
+from dataclasses import KW_ONLY
+
+from lazyds.fetch.locate import Checksums, Paths, freeze_paths
+from lazyds.fetch.workspace import Workspace
+from lazyds.model.table import Table
+from lazyds.source_protocol import Identity, Review
+from lazyds.sources.arrays.choosing import choose
+from lazyds.sources.arrays.options import ArrayOptions, Dims, SampleDim
+from lazyds.sources.arrays.review import review_arrays
+from lazyds.sources.arrays.table import table_of
+from lazyds.sources.hdf5.names import Keys, paths_by_name
+from lazyds.sources.npy import describe_file
+from lazyds.sources.options import freeze_options, frozen_names, source_class
+
+
+@source_class
+class NumPy:
+    """Arrays in `.npy` and `.npz` files, read in place. Nothing is ever unpickled.
+
+    A `.npy` file gives the variable `data`, and each field of a structured type gives one.
+
+    Attributes:
+        path: A path, a URL, a glob or a list of them. Several files are joined along `sample`.
+        keys: The arrays to read: a list of names, or a mapping from new name to name.
+        sample_dim: What counts the samples: an axis number, a name from `dims`, or `"file"`.
+        dims: Names for the axes of the arrays that match each pattern.
+        checksum: `"algorithm:hexdigest"` of the file, or a mapping from file name to that.
+    """
+
+    path: Paths
+    _: KW_ONLY
+    keys: Keys = None
+    sample_dim: SampleDim = None
+    dims: Dims = None
+    checksum: Checksums = None
+
+    def __post_init__(self) -> None:
+        ArrayOptions.of(self)
+        freeze_options(self, path=freeze_paths(self.path), keys=frozen_names("keys", self.keys))
+        paths_by_name(self.keys)
+
+    def identify(self, workspace: Workspace) -> Identity:
+        files = workspace.find(self.path, self.checksum)
+        digests = [workspace.digest(file) for file in files]
+        return Identity(files[0].stem, digests, self.keys, ArrayOptions.of(self).in_key())
+
+    def read(self, workspace: Workspace) -> Table:
+        fetched = map(workspace.fetch, workspace.find(self.path, self.checksum))
+        chosen = self.keys is not None
+        files = [choose(describe_file(workspace, each, chosen), self.keys) for each in fetched]
+        return table_of(files, ArrayOptions.of(self), chosen=chosen)
+
+    def _review(self, table: Table, workspace: Workspace) -> Review:
+        files, options = workspace.find(self.path, self.checksum), ArrayOptions.of(self)
+        return review_arrays(table, options, files[0].label, len(files), chosen=bool(self.keys))
