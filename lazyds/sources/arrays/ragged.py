@@ -88,9 +88,9 @@ def with_images(file: ArrayFile, keys: Sequence[str]) -> ArrayFile:
         if each.dtype != np.uint8 or len(each.shape) != (1 if each.ragged else 2):
             raise SourceError(
                 f"{given.label} has shape {given.shape} and type {given.dtype}, so it does not "
-                "hold one image file for each sample: that takes variable-length uint8, padded rows "
-                "of uint8, or fixed byte strings. Leave it out of images=. For a file or a group "
-                "of frames for each episode, use lazyds.Records."
+                "hold one image file for each sample: that takes variable-length uint8, padded "
+                "rows of uint8, or fixed byte strings. Leave it out of images=. For a file or a "
+                "group of frames for each episode, use lazyds.Records."
             )
         if not each.ragged:
             # Decoders ignore the padding, and some formats may end in zeros of their own.

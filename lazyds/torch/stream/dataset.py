@@ -180,6 +180,14 @@ class StreamDataset(IterableDataset[Any]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Start the next pass where a state was taken, with any workers, ranks or batch size."""
+        released = self._sampling.released
+        if (
+            released
+            and isinstance(state, Mapping)
+            and state.get("order") == describe_order(released)
+        ):
+            # Long text had another order in the first release. Its run goes on in that one.
+            self._sampling, self._order = released, describe_order(released)
         epoch, position = checked_place(state, self._data_fields(), self._order, self._share.size)
         worker = get_worker_info()
         if worker or "worker" in state:
