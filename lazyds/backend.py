@@ -1,14 +1,18 @@
 """The xarray backend behind `xarray.open_dataset(path, engine="lazyds")`."""
 
+import sys
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import xarray as xr
 from xarray.backends import BackendEntrypoint
 
 from lazyds.api.open import open as open_lazily
+from lazyds.api.open import resolve
 from lazyds.convert.blocks import block_lengths
 from lazyds.convert.dataset import from_dataset, to_indexed_dataset
+from lazyds.fetch.workspace import Workspace
 from lazyds.source_protocol import Source
 from lazyds.storage.urls import PathLike, StorageOptions
 
@@ -16,7 +20,9 @@ from lazyds.storage.urls import PathLike, StorageOptions
 class LazydsBackend(BackendEntrypoint):
     """Opens whatever `lazyds.open` does. It claims no path unasked, since others read HDF5 too."""
 
-    description = "HDF5 files, image archives and lazyds caches, with a leading `sample` dimension"
+    description = (
+        "Array stores, image archives and lazyds caches, with a leading `sample` dimension"
+    )
     open_dataset_parameters = ("filename_or_obj", "drop_variables", "cache_dir", "storage_options")
 
     def open_dataset(
@@ -26,8 +32,19 @@ class LazydsBackend(BackendEntrypoint):
         drop_variables: str | Iterable[str] | None = None,
         cache_dir: PathLike | None = None,
         storage_options: StorageOptions = None,
+        decode_cf: bool | None = None,
     ) -> xr.Dataset:
-        whole = open_lazily(filename_or_obj, cache_dir=cache_dir, storage_options=storage_options)
+        # xarray keeps `decode_cf` to itself: it tells a backend of False at most, never of True.
+        caller = sys._getframe(1)
+        if decode_cf is None and caller.f_globals["__name__"].startswith("xarray."):
+            decode_cf = caller.f_locals.get("decode_cf")
+        source = filename_or_obj
+        if decode_cf is not None:
+            workspace = Workspace(cache_dir, storage_options=storage_options)
+            found: Any = resolve(source, workspace, storage_options)
+            if hasattr(found, "decode_cf"):
+                source = replace(found, decode_cf=decode_cf)
+        whole = open_lazily(source, cache_dir=cache_dir, storage_options=storage_options)
         table = from_dataset(whole)
         lengths = block_lengths(table)
         ds = to_indexed_dataset(table).drop_vars(drop_variables or (), errors="ignore")

@@ -17,7 +17,8 @@ RELEASED = {
     "mode exif_orientation skip max_side quality",
     "lazyds.sources.hdf5.records.options.RecordOptions": "lazyds.sources.records.options.Options "
     "keys group kinds on_missing on_nan elements",
-    "lazyds.sources.hdf5.arrays.source.HDF5": "lazyds.sources.hdf5.source.HDF5",
+    "lazyds.sources.hdf5.arrays.source.HDF5": "lazyds.sources.hdf5.source.HDF5 "
+    "path keys group checksum unpacked_checksum",
     "lazyds.sources.hdf5.records.source.Records": "lazyds.sources.records.source.Records",
     "lazyds.source_protocol.Identity": "lazyds.model.source.Identity name files keys options",
     "lazyds.source_protocol": "lazyds.model.source",

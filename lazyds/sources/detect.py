@@ -15,6 +15,7 @@ from lazyds.fetch.workspace import Workspace
 from lazyds.sources.archives.listing import SUFFIXES
 from lazyds.sources.cifar import CIFAR
 from lazyds.sources.hdf5.arrays.source import HDF5
+from lazyds.sources.hdf5.foreign import HEAD_BYTES, refuse_other_format
 from lazyds.sources.hdf5.handles import opened
 from lazyds.sources.hdf5.records.source import Records
 from lazyds.sources.images.source import Images
@@ -62,11 +63,12 @@ def _kind_by_bytes(workspace: Workspace, first: File, group: str) -> str:
     if h5py.is_hdf5(local.path):
         return "records" if _holds_records(local, group) else "hdf5"
     with local.open() as file:
-        head = file.read(16)
+        head = file.read(HEAD_BYTES)
     if head.startswith(MAGIC):
         return "numpy"
     if tarfile.is_tarfile(local.path):
         return "images"
+    refuse_other_format(first.label, head)
     found = f"it starts with {head!r}" if head else "it is empty"
     raise SourceError(
         f"{first.label} is neither an HDF5 file nor a tar archive: {found}. Check that it was "

@@ -110,7 +110,8 @@ def describe_file(workspace: Workspace, file: LocalFile, chosen: bool) -> ArrayF
 
 
 def _column(locate: Any, field: tuple[str, ...], axis: int) -> Column:
-    return NpyFileColumn(*locate(), field, axis)
+    file, header = locate()
+    return NpyFileColumn(file, header, field, axis)
 
 
 def _members(workspace: Workspace, file: LocalFile) -> Iterator[tuple[str, _Header, Any]]:

@@ -29,7 +29,7 @@ _LEGEND_NAME = re.compile(
 _LABEL_NAME = re.compile(rf"{_SUBJECT}|mask|seg|^y$", re.IGNORECASE)
 
 
-def check_legends(tables: Sequence[Table]) -> None:
+def check_legends(tables: Sequence[Table], labels: Sequence[str] = ()) -> None:
     """Refuse tables with the same variables whose label numbers mean different things."""
     first = tables[0]
     fields = {n: first.fields[n] for n in first.item_names()}
@@ -37,14 +37,14 @@ def check_legends(tables: Sequence[Table]) -> None:
         if each.column.dtype.kind in "iubf":
             all_attrs = [table.fields[name].attrs for table in tables]
             for attr in _names(all_attrs):
-                _check(attr, all_attrs, name)
+                _check(attr, all_attrs, name, labels)
     all_attrs = [table.attrs for table in tables]
     for attr in _names(all_attrs):
         # A dataset keeps its attrs when the labels that they describe are dropped.
         others = (other for other in first.attrs if other != attr)
         described = {_label_of(other) for other in others} - {_label_of(attr)}
         if any(_may_be_label(n, each) and n not in described for n, each in fields.items()):
-            _check(attr, all_attrs, None)
+            _check(attr, all_attrs, None, labels)
 
 
 def _names(all_attrs: Sequence[Mapping[Any, Any]]) -> list[Any]:
@@ -64,7 +64,9 @@ def _may_be_label(name: str, field: Field) -> bool:
     return kind in "iub" and single and field.dims[0] == SAMPLE
 
 
-def _check(attr: Any, all_attrs: Sequence[Mapping[Any, Any]], variable: str | None) -> None:
+def _check(
+    attr: Any, all_attrs: Sequence[Mapping[Any, Any]], variable: str | None, labels: Sequence[str]
+) -> None:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z0-9]+", "_", str(attr)).lower()
     words = re.sub("(?<=[a-z])2(?=[a-z])", "_to_", words)
     named = bool(_LEGEND_NAME.search(words)) or (variable is not None and words == "names")
@@ -79,8 +81,9 @@ def _check(attr: Any, all_attrs: Sequence[Mapping[Any, Any]], variable: str | No
             if listed and {name for _, name in legend} != {name for _, name in earlier}:
                 continue
             if clash := _clash(earlier, legend):
+                both = f"{labels[whose]} and {labels[number]}" if labels else None
                 raise DatasetError(
-                    f"Datasets {whose} and {number} differ in the attribute {attr!r}"
+                    f"{both or f'Datasets {whose} and {number}'} differ in the attribute {attr!r}"
                     f"{f' of {variable!r}' if variable else ''}: {clash}. Renumber the labels so "
                     "that they agree, or delete the attribute if it does not name them."
                 )

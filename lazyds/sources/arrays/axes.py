@@ -151,7 +151,9 @@ def _along(arrays: Arrays, main: StoredArray, file: ArrayFile, chosen: bool) -> 
     constants = []
     for each in others:
         rows = each.shape[0]
-        is_fixed = (rows in widths and len(each.shape) == 1) or each.shape in fields
+        is_fixed = (rows in widths and len(each.shape) == 1) or (
+            length > 1 and each.shape in fields
+        )
         is_table = is_fixed or (each.dtype == TEXT and not chosen)
         is_small = 2 * rows < length and not chosen
         if min(rows, length) >= _NEAR * max(rows, length) or not (is_table or is_small):

@@ -32,10 +32,11 @@ def choose(file: ArrayFile, keys: Keys) -> ArrayFile:
                 raise collision(name + each[len(old) :], other.label, array.label)
         taken.update(found)
         attrs |= {name + n[len(old) :]: v for n, v in file.attrs.items() if n.startswith(f"{old}.")}
+    asked = set(arrays)
     for name in [each for array in arrays.values() for each in coordinate_names(array)]:
         if name in file.arrays and name not in taken:
             arrays.setdefault(name, file.arrays[name])
-    return replace(file, arrays=arrays, attrs=attrs, left_out={})
+    return replace(file, arrays=arrays, attrs=attrs, left_out={}, unasked=arrays.keys() - asked)
 
 
 def coordinate_names(array: StoredArray) -> Iterator[str]:

@@ -26,10 +26,10 @@ def decoded(file: ArrayFile) -> ArrayFile:
     all_attrs = {name: _squeezed(each.attrs) for name, each in file.arrays.items()}
     attrs = _squeezed(file.attrs)
     listed = " ".join(str(each.pop("coordinates", "")) for each in (attrs, *all_attrs.values()))
-    for each in all_attrs.values():
-        if " since " in str(each.get("units")) and str(each.get("bounds")) in all_attrs:
-            for name in each.keys() & {"units", "calendar"}:
-                all_attrs[each["bounds"]].setdefault(name, each[name])
+    for own in all_attrs.values():
+        if " since " in str(own.get("units")) and str(own.get("bounds")) in all_attrs:
+            for name in own.keys() & {"units", "calendar"}:
+                all_attrs[own["bounds"]].setdefault(name, own[name])
     numbered = {dim for each in file.arrays.values() if each.dtype != TEXT for dim in each.dims}
     arrays = {}
     for name, each in file.arrays.items():

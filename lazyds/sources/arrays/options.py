@@ -36,6 +36,7 @@ class ArrayOptions:
             )
         check_choice("decode_cf", decode_cf, (False, True))
         images = frozen_names("images", getattr(source, "images", None)) or ()
+        axis = int(axis) if isinstance(axis, numbers.Integral) else axis
         return cls(axis, _dims(source.dims), bool(decode_cf), tuple(sorted(images)))
 
     def in_key(self) -> dict[str, Any]:
@@ -54,7 +55,9 @@ def _dims(dims: Any) -> tuple[tuple[str, tuple[str, ...]], ...]:
         is_list = isinstance(names, list | tuple) and all(n and isinstance(n, str) for n in names)
         return is_list and len(set(names)) == len(names)
 
-    pairs = list(dims.items()) if isinstance(dims, Mapping) else [] if dims is None else [(0, 0)]
+    pairs: list[Any] = (
+        list(dims.items()) if isinstance(dims, Mapping) else [] if dims is None else [(0, 0)]
+    )
     if not all(isinstance(pattern, str) and is_names(names) for pattern, names in pairs):
         raise SourceError(
             "dims must map each pattern to a tuple of distinct names, one for each axis, such as "

@@ -37,7 +37,7 @@ def with_sparse_rows(file: ArrayFile) -> ArrayFile:
             continue
         _require_rows(file, prefix)
         bounds = edges.column(0).load()
-        counts = np.diff(bounds.astype(np.int64)) if bounds.dtype.kind in "iu" else np.array([-1])
+        counts: Array = np.diff(bounds.astype(np.int64) if bounds.dtype.kind in "iu" else [0, -1])
         if (counts < 0).any() or bounds[:1].any() or not counts.sum() == data.size == indices.size:
             raise SourceError(
                 f"{edges.label} does not rise from 0 to the {data.size} values of its sparse "

@@ -1,7 +1,7 @@
 """Arrays as a format describes them, before any axis is taken for `sample`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,6 +53,7 @@ class ArrayFile:
         attrs: Those of the root, and as `group.attr` those of the groups below.
         left_out: Why each thing that cannot be a variable was left out.
         names_axes: Whether the format names every axis, so that `sample` can be found by name.
+        unasked: The coordinates that came along with `keys`. Files need not agree on those.
     """
 
     label: str
@@ -60,3 +61,4 @@ class ArrayFile:
     attrs: dict[str, Any] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
     names_axes: bool = False
+    unasked: Set[str] = frozenset()

@@ -1,17 +1,19 @@
 """From the arrays of some files to one table."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from lazyds.errors import SourceError, warn
+from lazyds.errors import DatasetError, SourceError, warn
 from lazyds.model.arrays import MemoryColumn
 from lazyds.model.attrs import is_packing, join_attrs, same_value
 from lazyds.model.column import TEXT, Column, RowsView
+from lazyds.model.runs import offsets_of
 from lazyds.model.table import SAMPLE, Field, Ragged, Table
-from lazyds.model.views import JoinedView
+from lazyds.model.views import ElementwiseView, JoinedView
 from lazyds.sources.arrays.axes import (
     name_dimensions,
     sample_axes,
@@ -22,13 +24,22 @@ from lazyds.sources.arrays.axes import (
 from lazyds.sources.arrays.decoding import decoded
 from lazyds.sources.arrays.each_file import as_single_samples
 from lazyds.sources.arrays.options import EACH_FILE, ArrayOptions
-from lazyds.sources.arrays.ragged import ragged_from, with_images, with_sparse_rows
+from lazyds.sources.arrays.ragged import with_images, with_sparse_rows
 from lazyds.sources.arrays.stored import ArrayFile, StoredArray
 from lazyds.sources.hdf5.names import variable_name
+from lazyds.views.legends import check_legends
 
 LEFT_OUT = "left_out"
 _MOST_LISTED = 8
 _ONLY_IF_ALIKE = "Files are joined only if they agree. Choose what they share with keys=."
+
+
+class _Disagreement(Exception):
+    """Files differ in one variable, so that it cannot be joined."""
+
+    def __init__(self, name: str, message: str) -> None:
+        super().__init__(message)
+        self.name = name
 
 
 def table_of(
@@ -41,6 +52,25 @@ def table_of(
         group: What the names of the files' dimensions start with, and their arrays' names do not.
     """
     files = _prepared(files, options)
+    while True:
+        try:
+            return _joined(files, options, chosen, group)
+        except _Disagreement as error:
+            name = error.name
+            if not any(name in file.unasked for file in files):
+                raise SourceError(*error.args) from None
+            why = {name: f"the files do not agree on this coordinate ({error.args[0]})"}
+        files = [
+            replace(
+                file,
+                arrays={n: e for n, e in file.arrays.items() if n != name},
+                left_out=file.left_out | why,
+            )
+            for file in files
+        ]
+
+
+def _joined(files: Sequence[ArrayFile], options: ArrayOptions, chosen: bool, group: str) -> Table:
     # A last file may have so few rows that it would not show which arrays hold the samples.
     at = max(range(len(files)), key=lambda n: sum(each.size for each in files[n].arrays.values()))
     axes = sample_axes(files[at], options, chosen=chosen)
@@ -72,6 +102,8 @@ def table_of(
         fields[name] = Field(dims[name], columns[name], each.attrs, is_coord and not each.ragged)
     ragged = {dims[name][0]: _joined_rows(parts) for name, parts in rows.items()}
     attrs = _common(files, "", left_out)
+    if any("@" in name for name in left_out):
+        _check_legends(files, Table(fields, ragged, attrs))
     if left_out:
         attrs[LEFT_OUT] = left_out = dict(sorted(left_out.items()))
         shown = "; ".join(f"{name!r}: {why}" for name, why in [*left_out.items()][:_MOST_LISTED])
@@ -94,7 +126,9 @@ def _aligned(file: ArrayFile, model: ArrayFile, axes: dict[str, int]) -> ArrayFi
     """A file with each array's sample axis first, if it has the same arrays as `model`."""
     for name in sorted(file.arrays.keys() ^ model.arrays.keys()):
         has, lacks = (file, model) if name in file.arrays else (model, file)
-        raise SourceError(f"{name!r} is in {has.label} but not {lacks.label}. {_ONLY_IF_ALIKE}")
+        raise _Disagreement(
+            name, f"{name!r} is in {has.label} but not {lacks.label}. {_ONLY_IF_ALIKE}"
+        )
     for name, each in file.arrays.items():
         found, expected = (_form(array, axes.get(name)) for array in (each, model.arrays[name]))
         # Files may order equally long axes differently, and only their names tell.
@@ -102,9 +136,10 @@ def _aligned(file: ArrayFile, model: ArrayFile, axes: dict[str, int]) -> ArrayFi
         if each.dims != others and sorted(map(str, each.dims)) == sorted(map(str, others)):
             found, expected = f"on {each.dims}", f"on {others}"
         if found != expected:
-            raise SourceError(
+            raise _Disagreement(
+                name,
                 f"{name!r} is {expected} in {model.label} but {found} in {file.label}. "
-                f"{_ONLY_IF_ALIKE}"
+                f"{_ONLY_IF_ALIKE}",
             )
     along = {name: with_axis_first(file.arrays[name], axes[name]) for name in sorted(axes)}
     if len({each.shape[0] for each in along.values()}) > 1:
@@ -127,10 +162,11 @@ def _shared(name: str, parts: Sequence[StoredArray], lengths: list[int]) -> Colu
             if lengths and not part.shape:
                 values = np.stack([each.column(0).load() for each in parts])
                 return RowsView(MemoryColumn(values), np.repeat(np.arange(len(parts)), lengths))
-            raise SourceError(
+            raise _Disagreement(
+                name,
                 f"{name!r} is not along 'sample', so it cannot be joined, yet it differs between "
                 f"{parts[0].label} and {part.label}. Leave it out with keys=, or make each file "
-                "one sample with sample_dim='file'."
+                "one sample with sample_dim='file'.",
             )
     return column
 
@@ -138,7 +174,30 @@ def _shared(name: str, parts: Sequence[StoredArray], lengths: list[int]) -> Colu
 def _joined_rows(parts: list[Ragged]) -> Ragged:
     if len(parts) == 1:
         return parts[0]
-    return ragged_from(np.concatenate([part.count.load() for part in parts]))
+    before = offsets_of(np.array([part.count.load().sum() for part in parts], np.int64))
+    starts = [
+        ElementwiseView(part.start, functools.partial(np.add, at), np.int64)
+        for part, at in zip(parts, before, strict=False)
+    ]
+    return Ragged(JoinedView(starts), JoinedView([part.count for part in parts]))
+
+
+def _check_legends(files: Sequence[ArrayFile], table: Table) -> None:
+    """Refuse files whose attrs say that their label numbers mean different things."""
+    each_file = [
+        replace(
+            table,
+            fields={
+                n: replace(each, attrs=file.arrays[n].attrs) for n, each in table.fields.items()
+            },
+            attrs=file.attrs,
+        )
+        for file in files
+    ]
+    try:
+        check_legends(each_file, [file.label for file in files])
+    except DatasetError as error:
+        raise SourceError(*error.args) from None
 
 
 def _common(
@@ -148,9 +207,10 @@ def _common(
     common, differing = join_attrs(all_attrs)
     for attr in differing:
         if name and is_packing(attr, all_attrs):
-            raise SourceError(
+            raise _Disagreement(
+                name,
                 f"{parts[0].label} has another {attr} than in other files, so the joined numbers "
-                "could not be decoded. Pass decode_cf=True, which decodes each file first."
+                "could not be decoded. Pass decode_cf=True, which decodes each file first.",
             )
         left_out[f"{name}@{attr}"] = "the files do not agree on this attr"
     return common

@@ -14,6 +14,7 @@ import h5py
 from lazyds.errors import SourceError
 from lazyds.fetch.locate import Checksums, File, Paths
 from lazyds.fetch.workspace import Workspace
+from lazyds.sources.hdf5.foreign import HEAD_BYTES, refuse_other_format
 from lazyds.storage.local import LocalFile
 
 
@@ -66,6 +67,11 @@ def unreadable(file: LocalFile, error: Exception) -> SourceError:
     """The error for an HDF5 file that the library gives up on."""
     if not _load_filters() and ("plugin" in str(error) or "filter" in str(error)):
         remedy = "It may need a compression filter: install hdf5plugin (the `hdf5-filters` extra)."
+    elif "already open for write" in str(error):
+        remedy = (
+            "A SWMR writer has it open, or stopped without closing it. Once none is running, run "
+            "`h5clear -s` on it, or copy its datasets out of h5py.File(path, swmr=True)."
+        )
     else:
         remedy = "It is damaged, cut short or still being written. Copy or download it again."
     return SourceError(f"HDF5 cannot read {file.label}: {error}. {remedy}")
@@ -83,9 +89,10 @@ def _open(file: LocalFile) -> h5py.File:
         except OSError as error:
             errors.append(error)
     with file.open() as handle:
-        start = handle.read(8)
+        start = handle.read(HEAD_BYTES)
     if not h5py.is_hdf5(file.path):
-        found = f"it starts with {start!r}" if start else "it is empty"
+        refuse_other_format(file.label, start)
+        found = f"it starts with {start[:8]!r}" if start else "it is empty"
         raise SourceError(
             f"{file.label} is not an HDF5 file: {found}. Name an HDF5 or netCDF-4 file, or use "
             "lazyds.Images for a tar."

@@ -58,8 +58,9 @@ def decode_text(values: Array, label: str) -> Array:
         texts = [each.decode() for each in values.ravel().tolist()]
     except UnicodeDecodeError as error:
         raise SourceError(
-            f"{label} is not UTF-8 text: {error.object[:40]!r}. Store it as UTF-8, or as uint8 if "
-            "it is not text, or leave it out with keys=."
+            f"{label} is not UTF-8 text: {error.object[:40]!r}. If it holds image files, name it "
+            "in images=. Otherwise store it as UTF-8, or as uint8 if it is not text, or leave it "
+            "out with keys=."
         ) from None
     return np.array(texts, TEXT).reshape(values.shape)
 

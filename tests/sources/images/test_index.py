@@ -80,7 +80,7 @@ def test_a_second_opening_walks_no_headers_and_checks_no_image(tmp_path, cache_d
 
 
 @pytest.mark.parametrize("write", [write_tar, write_folder])
-def test_opening_reads_no_image_and_one_look_reads_a_block(tmp_path, count, reads, write):
+def test_opening_reads_no_image_and_one_look_reads_one(tmp_path, count, reads, write):
     path = write(tmp_path / "data", {f"{n}.png": picture() for n in range(100)})
     hashed = count(inputs, "open_loose")
     decodes = count(columns, "decode_image")
@@ -88,7 +88,7 @@ def test_opening_reads_no_image_and_one_look_reads_a_block(tmp_path, count, read
     repr(ds)
     assert reads == hashed == decodes == []
     ds["image"][70].load()
-    assert len(reads) == len(decodes) == 32
+    assert len(reads) == len(decodes) == 1
 
 
 def test_each_file_is_one_read_and_no_decode(tmp_path, count, reads):

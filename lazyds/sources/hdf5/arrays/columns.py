@@ -1,6 +1,5 @@
 """Turning what a file stores into a variable's values."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import h5py
@@ -13,7 +12,6 @@ from lazyds.model.column import SLAB_BYTES, TEXT, Array, Column, RunColumn, Slic
 from lazyds.model.runs import Rows, cut_runs, group_by, offsets_of
 from lazyds.model.table import Ragged
 from lazyds.model.text import LONG_STRING_BYTES
-from lazyds.model.views import JoinedView
 from lazyds.progress import progress
 from lazyds.sources.hdf5.arrays.h5py_reads import h5py_column
 from lazyds.sources.hdf5.arrays.offsets import offset_column
@@ -31,16 +29,10 @@ class ConvertedColumn(Column):
         self.rows, self.fields, self.label = rows, variable.fields, variable.storage.label
         self.inputs, self.shape, self.block_rows = [rows], variable.shape, rows.block_rows
         self.dtype = np.dtype(object) if variable.is_ragged else variable.dtype
-        stored = variable.storage.dtype
-        for name in self.fields:
-            stored = stored[name]
+        stored = variable.stored_dtype
         self.base = np.dtype(h5py.check_vlen_dtype(stored)) if variable.is_ragged else None
-        if (
-            self.dtype == TEXT
-            and stored.base.kind == "S"
-            and stored.base.itemsize <= LONG_STRING_BYTES
-        ):
-            self.string_bytes = stored.base.itemsize
+        if self.dtype == TEXT and stored.kind == "S" and stored.itemsize <= LONG_STRING_BYTES:
+            self.string_bytes = stored.itemsize
         # A narrow field of a wide compound is read in bounded steps, each of whole chunks.
         unit = rows.block_rows or 1
         self.step = unit * max(1, SLAB_BYTES // max(1, unit * rows.row_bytes))
@@ -73,7 +65,7 @@ class ConvertedColumn(Column):
     def _convert(self, values: Array) -> Array:
         for name in self.fields:
             values = values[name]
-        if values.dtype.kind == "V":
+        if values.dtype.kind in "SV" and self.dtype == np.uint8:
             return values.copy()[..., None].view(np.uint8)
         if self.base is not None:
             return true_rows(values, self.base)
@@ -151,20 +143,17 @@ class VlenColumn(RunColumn):
         return values.view(self.dtype)
 
 
-def ragged_of(workspace: Workspace, parts: Sequence[FileVariable]) -> tuple[Column, Ragged]:
-    """The values, starts and counts of one variable, across the files that are joined."""
-    columns = [variable_column(workspace, part) for part in parts]
+def ragged_of(workspace: Workspace, variable: FileVariable) -> tuple[Column, Ragged]:
+    """The values, starts and counts of a variable whose rows vary in length."""
+    rows = variable_column(workspace, variable)
 
     def measure() -> dict[str, Rows]:
-        pairs = zip(parts, columns, strict=True)
-        counts = np.concatenate([_counts(workspace, part, column) for part, column in pairs])
+        counts = _counts(workspace, variable, rows)
         return {"counts": counts, "offsets": offsets_of(counts)}
 
-    key = ["lengths", [[part.storage.state, part.fields] for part in parts]]
-    index = parts[0].storage.index(workspace, key, measure)
+    index = variable.storage.index(workspace, ["lengths", variable.fields], measure)
     offsets, counts = index.column("offsets"), index.column("counts")
-    rows = JoinedView(columns) if len(columns) > 1 else columns[0]
-    return VlenColumn(rows, offsets, parts[0]), Ragged(SliceView(offsets, 0, len(counts)), counts)
+    return VlenColumn(rows, offsets, variable), Ragged(SliceView(offsets, 0, len(counts)), counts)
 
 
 def _counts(workspace: Workspace, variable: FileVariable, column: Column) -> Rows:

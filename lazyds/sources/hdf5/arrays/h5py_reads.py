@@ -79,6 +79,10 @@ class H5pyColumn(Column):
         return self._rows(dataset, rows, len(rows))
 
     def _rows(self, dataset: h5py.Dataset, index: slice | Rows, count: int) -> Array:
+        if axis := self.storage.axis:
+            return np.ascontiguousarray(
+                np.moveaxis(dataset[(slice(None),) * axis + (index,)], axis, 0)
+            )
         return np.asarray(dataset[index]).reshape(count, *self.shape[1:])
 
     @contextlib.contextmanager
@@ -144,6 +148,8 @@ def h5py_column(storage: DatasetStorage, dataset: h5py.Dataset) -> H5pyColumn:
                 "Install hdf5plugin (the `hdf5-filters` extra), or put the filter on "
                 "HDF5_PLUGIN_PATH, or leave the dataset out with keys=."
             )
+    if storage.axis:
+        return H5pyColumn(storage)
     codes, gzip = [each[0] for each in filters], [h5py.h5z.FILTER_DEFLATE]
     if codes in (gzip, [h5py.h5z.FILTER_SHUFFLE, *gzip]) and is_verbatim(dataset.id.get_type()):
         count = math.prod(-(-n // m) for n, m in zip(dataset.shape, dataset.chunks, strict=True))

@@ -64,7 +64,7 @@ def offset_column(
     shape, file = storage.shape or (1,), storage.file
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
     length = shape[0] * row_bytes
-    if not length or storage.is_filtered or dataset.is_virtual:
+    if not length or storage.is_filtered or dataset.is_virtual or storage.axis:
         return None
     if storage.segments:
         return OffsetColumn(JoinedView([_whole(*each) for each in storage.segments]), shape, dtype)

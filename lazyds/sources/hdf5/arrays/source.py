@@ -1,15 +1,20 @@
 """The `HDF5` source."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from functools import partial
 
 from lazyds.fetch.locate import Checksums, File, Paths, freeze_paths
 from lazyds.fetch.workspace import Workspace
 from lazyds.model.table import Table
-from lazyds.source_protocol import Identity
+from lazyds.source_protocol import Identity, Review
+from lazyds.sources.arrays.options import ArrayOptions, Dims, SampleDim
+from lazyds.sources.arrays.review import review_arrays
+from lazyds.sources.arrays.table import table_of
+from lazyds.sources.hdf5.arrays.described import describe
 from lazyds.sources.hdf5.arrays.links import Link, linked_digests
-from lazyds.sources.hdf5.arrays.tables import join_files
 from lazyds.sources.hdf5.arrays.walk import ArrayWalk
+from lazyds.sources.hdf5.foreign import refuse_pandas_store
 from lazyds.sources.hdf5.handles import find_files
 from lazyds.sources.hdf5.names import Keys, paths_by_name, variable_name
 from lazyds.sources.options import freeze_options, frozen_names, group_path, source_class
@@ -21,18 +26,22 @@ from lazyds.storage.urls import is_url
 class HDF5:
     """Arrays that share their first axis, which becomes `sample`, in HDF5 or netCDF-4 files.
 
-    Values are h5py's, in native byte order, with text decoded and no CF decoding. A `/` in a
+    Values are h5py's, in native byte order, with text decoded. A `/` in a
     name becomes `.`, each field of a compound type becomes a variable, and a variable-length
     dataset becomes a ragged one. What cannot be kept is listed in `attrs["left_out"]`.
 
     Attributes:
         path: A path, a URL, a glob or a list of them. Several files are joined along `sample`.
-        keys: The datasets to read, all of one length: a list of names, or a mapping from new
+        keys: The datasets to read, with their coordinates: a list of names, or a mapping from new
             name to path. By default all are read: the largest gives the number of samples, and
             small ones of other lengths, such as class names, ride along.
         group: The group to read in, instead of the root.
         checksum: `"algorithm:hexdigest"` of the file, or a mapping from file name to that.
         unpacked_checksum: The same for the content of a gzipped file.
+        sample_dim: What counts the samples: a dimension's name, an axis number, or `"file"`.
+        dims: Names for the axes of the arrays that match each pattern.
+        decode_cf: Whether to decode each file's packed numbers and times, as xarray does.
+        images: The variables that hold encoded images.
     """
 
     path: Paths
@@ -41,10 +50,16 @@ class HDF5:
     group: str | None = None
     checksum: Checksums = None
     unpacked_checksum: Checksums = None
+    sample_dim: SampleDim = None
+    dims: Dims = None
+    decode_cf: bool = False
+    images: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         group_path(self.group)
-        freeze_options(self, path=freeze_paths(self.path), keys=frozen_names("keys", self.keys))
+        ArrayOptions.of(self)
+        keys, images = frozen_names("keys", self.keys), frozen_names("images", self.images)
+        freeze_options(self, path=freeze_paths(self.path), keys=keys, images=images)
         paths_by_name(self.keys)
 
     def identify(self, workspace: Workspace) -> Identity:
@@ -59,26 +74,36 @@ class HDF5:
                     workspace,
                     file,
                     digest,
-                    [group_path(self.group), paths_by_name(self.keys)],
+                    [group_path(self.group), paths_by_name(self.keys), *["cf"] * self.decode_cf],
                     find,
                 )
             digests += others
             linked.append(len(others))
         options = {"group": group_path(self.group), **({"linked": linked} if any(linked) else {})}
-        return Identity(files[0].stem, digests, self.keys, options)
+        return Identity(files[0].stem, digests, self.keys, options | ArrayOptions.of(self).in_key())
 
     def read(self, workspace: Workspace) -> Table:
         files = find_files(workspace, self.path, self.checksum, self.unpacked_checksum)
         walks = [self._walk(workspace, file, workspace.fetch(file)) for file in files]
-        return join_files(
-            workspace, walks, variable_name(group_path(self.group)), chosen=self.keys is not None
-        )
+        group, chosen = variable_name(group_path(self.group)), self.keys is not None
+        for walk in () if chosen else walks:
+            refuse_pandas_store(walk.file.label, walk.variables, walk.attrs)
+        described = [describe(workspace, walk, group, self.sample_dim) for walk in walks]
+        return table_of(described, ArrayOptions.of(self), chosen=chosen, group=group)
+
+    def _review(self, table: Table, workspace: Workspace) -> Review:
+        files = workspace.find(self.path, self.checksum, self.unpacked_checksum)
+        label, chosen = files[0].label, self.keys is not None
+        if not chosen:
+            refuse_pandas_store(label, table.fields, table.attrs)
+        return review_arrays(table, ArrayOptions.of(self), label, len(files), chosen=chosen)
 
     def _walk(self, workspace: Workspace, file: File, local: LocalFile) -> ArrayWalk:
         # A download has no folder to look in, and must not pull this machine's files into a cache.
         follow = local.path == file.location
+        group, keys = group_path(self.group), paths_by_name(self.keys)
         return ArrayWalk(
-            workspace, local, group_path(self.group), paths_by_name(self.keys), follow=follow
+            workspace, local, group, keys, follow=follow, listed_coordinates=self.decode_cf
         )
 
     def _links(self, workspace: Workspace, file: File, local: LocalFile) -> dict[Link, LocalFile]:

@@ -1,6 +1,5 @@
 """What one HDF5 dataset holds, as variables: one for each field of a compound type."""
 
-import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -27,20 +26,27 @@ class DatasetStorage:
     """Where a dataset's bytes are. It holds no handle.
 
     Attributes:
-        chunk_rows: The rows in a chunk, if there are chunks.
+        shape: The dataset's, with `axis` moved to the front.
+        chunks: The shape of a chunk as it is stored, if there are chunks.
         is_filtered: Whether the chunks have to be decoded.
         backing: The sources of a virtual dataset.
         segments: The file, offset and size of each part of externally stored data.
+        axis: The dataset's axis that counts the rows.
     """
 
     file: LocalFile
     path: str | bytes
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    chunk_rows: int | None
+    chunks: tuple[int, ...] | None
     is_filtered: bool
     backing: tuple[Backing, ...] = ()
     segments: tuple[tuple[LocalFile, int, int], ...] = ()
+    axis: int = 0
+
+    @property
+    def chunk_rows(self) -> int | None:
+        return self.chunks[self.axis] if self.chunks else None
 
     @property
     def label(self) -> str:
@@ -81,8 +87,11 @@ class FileVariable:
     is_scale: bool
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def stored_dtype(self) -> np.dtype[Any]:
+        stored = self.storage.dtype
+        for name in self.fields:
+            stored = stored.base[name]
+        return stored.base
 
 
 def is_bare_dimension(dataset: h5py.Dataset) -> bool:

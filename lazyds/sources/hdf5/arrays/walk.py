@@ -29,6 +29,8 @@ MOST_OBJECTS = 5000
 _MOST_HOPS = 16
 _MOST_LISTED = 40
 _NETCDF_ATTRS = ("_NCProperties", "_nc3_strict")
+# Where MATLAB keeps the contents of cells and objects, under names that mean nothing.
+_MATLAB_GROUPS = ("#refs#", "#subsystem#")
 
 
 class _Node(NamedTuple):
@@ -43,6 +45,7 @@ class ArrayWalk:
         variables: Each variable by name.
         left_out: Why each thing that cannot be a variable was left out.
         attrs: Those of the root and the group, and under dotted names those of groups below.
+        unasked: The coordinates that `keys` did not name, but what it named has.
         links: Each other file that was needed. One comes after the file that names it.
     """
 
@@ -54,9 +57,11 @@ class ArrayWalk:
         keys: Mapping[str, str] | None,
         *,
         follow: bool,
+        listed_coordinates: bool = False,
     ) -> None:
         self.variables: dict[str, FileVariable] = {}
         self.left_out: dict[str, str] = {}
+        self.unasked: set[str] = set()
         self.links: dict[Link, LocalFile] = {}
         self._workspace, self.file, self._follow, self._visited = workspace, file, follow, 0
         with opened(file) as root, self._reach(_Node(file, root), group) as base:
@@ -71,6 +76,22 @@ class ArrayWalk:
             # In an order that the keys' own does not change, since `links` goes into the identity.
             for name, path in sorted((keys or {}).items()):
                 self._select(base, name, path)
+            if keys is not None:
+                self._add_coordinates(_Node(file, root), variable_name(group), listed_coordinates)
+
+    def _add_coordinates(self, root: _Node, group: str, listed: bool) -> None:
+        """Add the chosen variables' dimension scales, and perhaps the coordinates they list."""
+        own = [each for each in self.variables.values() if each.storage.file == self.file]
+        paths = {variable_name(each.storage.path) for each in own}
+        wanted = {scale for each in own for scale in each.scales if scale}
+        for each in own if listed else ():
+            beside = variable_name(name_text(each.storage.path).rpartition("/")[0])
+            names = str(each.attrs.get("coordinates", "")).split()
+            wanted.update(f"{beside}.{name}".lstrip(".") for name in names)
+        for path in sorted(wanted - paths):
+            if (name := path.removeprefix(f"{group}.")) not in self.variables:
+                self._search(root, name, path)
+                self.unasked.add(name)
 
     def _select(self, base: _Node, name: str, path: str) -> None:
         before = len(self.variables)
@@ -92,7 +113,8 @@ class ArrayWalk:
     def _search(self, node: _Node, name: str, wanted: str) -> None:
         """Find a variable by its own name, in which a dot may stand for a group or a field."""
         if isinstance(node.obj, h5py.Dataset):
-            self._add_dataset(node, name, wanted)
+            if not is_bare_dimension(node.obj):
+                self._add_dataset(node, name, wanted)
             return
         parts = wanted.split(".")
         for cut in range(1, len(parts) + 1):
@@ -118,7 +140,7 @@ class ArrayWalk:
             prefix = f"{name}." if name else ""
             for key, value in read_attrs(node.obj).items() if name else ():
                 self.attrs.setdefault(prefix + key, value)
-            for link in node.obj:
+            for link in (each for each in node.obj if each not in _MATLAB_GROUPS):
                 inner = prefix + variable_name(link).removeprefix("_nc4_non_coord_")
                 with self._reach(node, link) as child:
                     if child is None:
@@ -200,9 +222,10 @@ class ArrayWalk:
             dtype = dataset.dtype
         except (TypeError, ValueError) as error:
             return f"h5py cannot read its type ({error})"
-        rows = dataset.chunks[0] if dataset.chunks else None
         is_filtered = bool(dataset.id.get_create_plist().get_nfilters())
-        storage = DatasetStorage(file, dataset.name, dataset.shape, dtype, rows, is_filtered)
+        storage = DatasetStorage(
+            file, dataset.name, dataset.shape, dtype, dataset.chunks, is_filtered
+        )
         if dataset.is_virtual:
             return replace(storage, backing=tuple(self._backing(node, 0)))
         if dataset.external:

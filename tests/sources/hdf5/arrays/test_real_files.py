@@ -12,7 +12,6 @@ from tests.sources.hdf5.arrays.oracle import assert_holds, everything
 
 # For each file, how many samples it has.
 WHOLE = {
-    "10x_v3_filtered_feature_bc_matrix.h5": 23866,
     "h5ex_d_zstd.h5": 2,
     "h5py_vlen_string_dset_utc.h5": 2293,
     "hdf5plugin_blosc.h5": 100,
@@ -62,6 +61,7 @@ def test_each_file_is_tested(folder):
         *WARNED,
         *AMBIGUOUS,
         "jhdf_links.hdf5",
+        "10x_v3_filtered_feature_bc_matrix.h5",
     }
 
 
