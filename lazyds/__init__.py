@@ -29,6 +29,7 @@ from lazyds.sources.hdf5.arrays.source import HDF5
 from lazyds.sources.hdf5.records.source import Records
 from lazyds.sources.images.source import Images
 from lazyds.sources.numpy import NumPy
+from lazyds.sources.zarr.source import Zarr
 from lazyds.statistics.results import Moments
 
 __all__ = [
@@ -48,6 +49,7 @@ __all__ = [
     "Source",
     "SourceError",
     "Workspace",
+    "Zarr",
     "channel_stats",
     "concat",
     "frechet_distance",

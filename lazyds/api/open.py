@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import os
 import uuid
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import xarray as xr
 from dask.utils import parse_bytes
 
 from lazyds.cache.entry import POINTER, CacheEntry, Recipe
+from lazyds.cache.format.metadata import METADATA
 from lazyds.cache.keys import schema_of, source_recipe
 from lazyds.cache.read.finished_build import FinishedBuild
 from lazyds.cache.read.shard_copies import ShardCopies
@@ -25,8 +27,11 @@ from lazyds.model.table import Table
 from lazyds.progress import showing
 from lazyds.source_protocol import Source, review
 from lazyds.sources.detect import SOURCE_SUFFIX, detect
+from lazyds.sources.hdf5.names import paths_by_name
+from lazyds.sources.zarr.source import Zarr
 from lazyds.storage.remote import open_store
 from lazyds.storage.stages import MARKER
+from lazyds.storage.store import Store
 from lazyds.storage.urls import PathLike, StorageOptions, is_url, normalize
 from lazyds.threads import cached_property
 
@@ -63,6 +68,35 @@ class SourceRoot(Root):
 
     def paths(self) -> list[str]:
         return self.workspace.paths()
+
+
+@dataclass(frozen=True, repr=False)
+class ChunkedSourceRoot(SourceRoot):
+    """The root of a store's variables. Its key leaves the chunks to the columns that read them.
+
+    Chunks may be written while the store is open, so each cache that is asked for looks again.
+    """
+
+    source: Zarr
+
+    @property
+    def recipe(self) -> Recipe:
+        return source_recipe(self.source, self.workspace)
+
+    @cached_property
+    def _key(self) -> str:
+        outline = self.source._outline(self.workspace)
+        keys = paths_by_name(outline.keys)
+        return digest_json(["Zarr", outline.files[0].checksum, keys, outline.options])
+
+    def key(self) -> str:
+        return self._key
+
+    def lineage(self) -> dict[str, Any]:
+        # This raises if the metadata has changed since the store was opened.
+        outline = self.source._outline(self.workspace)
+        sources = [{"name": f.name, "size": f.size, "checksum": f.checksum} for f in outline.files]
+        return {"kind": "Zarr", "name": outline.name, "key": self.key(), "sources": sources}
 
 
 def open(
@@ -119,6 +153,10 @@ def find_build(path: PathLike, options: StorageOptions = None) -> FinishedBuild 
     store = open_store(location, options)
     try:
         return FinishedBuild(store)
+    except CacheError:
+        if _is_foreign(store):
+            return None
+        raise
     except FileNotFoundError:
         if found := CacheEntry(store).current():
             return found
@@ -129,6 +167,15 @@ def find_build(path: PathLike, options: StorageOptions = None) -> FinishedBuild 
             "Call materialize on its source again, which resumes it."
         )
     return None
+
+
+def _is_foreign(store: Store) -> bool:
+    """Whether a Zarr store is another's. No one damaged byte makes a cache look like that."""
+    with contextlib.suppress(ValueError, TypeError, AttributeError, FileNotFoundError):
+        content = store.read(METADATA)
+        attrs = json.loads(content).get("attributes") or {}
+        return "lazyds" not in attrs and b'"exact_attrs"' not in content
+    return False
 
 
 def read_source(source: Source, workspace: Workspace) -> Table:
@@ -144,6 +191,8 @@ def read_source(source: Source, workspace: Workspace) -> Table:
         else source_recipe(source, workspace).key
     )
     token = digest_json([_state_of(source), state])
+    if isinstance(source, Zarr):
+        return table.rooted(ChunkedSourceRoot(token, source, workspace, schema_of(table)))
     return table.rooted(SourceRoot(token, source, workspace, schema_of(table)))
 
 

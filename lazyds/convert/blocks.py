@@ -22,13 +22,15 @@ from lazyds.convert.narrowing import narrow_reads
 from lazyds.digests import digest_arrays
 from lazyds.errors import DatasetError
 from lazyds.model.column import Array, Column, ColumnView
-from lazyds.model.provenance import Provenance, token_of
+from lazyds.model.provenance import ChunksRoot, Provenance, token_of, without_chunks
 from lazyds.model.table import Table
 from lazyds.threads import cached_property
 
 Chunks: TypeAlias = int | str | Mapping[str, Any]
 # Enough to keep a cluster busy, and few enough that the graph is instant to make.
 _MOST_BLOCKS = 2048
+# A century of days.
+_MOST_KEYED_BLOCKS = 40_000
 # Dask lists each block of each variable, so a declared size alone could fill the memory.
 BLOCK_LIMIT = 5_000_000
 
@@ -64,9 +66,15 @@ class _ReadTasks(Mapping[Any, Any]):
         if not column.shape:
             tasks[(name,)] = Task((name,), read_block, Block(column, provenance, 0))
         edges = np.cumsum((0, *self.lengths)).tolist()
+        rest, whole = without_chunks(provenance), set(column.chunk_keyed())
         for index, (start, stop) in enumerate(itertools.pairwise(edges)):
             key = (name, index, *(0 for _ in column.shape[1:]))
-            tasks[key] = Task(key, read_block, Block(column.part(start, stop), provenance, start))
+            part = column.part(start, stop)
+            # A key then covers the chunks of just the blocks that a graph needs. Parts that still
+            # read through a whole column share its provenance, so that it is hashed once.
+            is_narrow = whole and whole.isdisjoint(part.chunk_keyed())
+            own = (rest, ChunksRoot(part)) if is_narrow else provenance
+            tasks[key] = Task(key, read_block, Block(part, own, start))
         return tasks
 
     def __getitem__(self, key: Any) -> Any:
@@ -247,6 +255,11 @@ def _auto_rows(columns: list[Column], limit: str | None) -> int:
     size = columns[0].shape[0]
     rows: int = parse_bytes(limit or dask.config.get("array.chunk-size"))
     rows = max(1, rows // max(1, *(column.row_bytes for column in columns)))
+    heaviest = max(columns, key=lambda column: column.row_bytes)
+    if list(heaviest.chunk_keyed()) and (unit := heaviest.block_rows):
+        # Whole chunks, and as few as may be: a key covers all of each block that a slice is in.
+        most = unit * max(1, math.ceil(size / unit / _MOST_KEYED_BLOCKS))
+        return min(most, rows // unit * unit or rows)
     for step in filter(None, (column.block_rows for column in columns)):
         rows = min(rows, step * max(1, math.ceil(size / step / _MOST_BLOCKS)))
     return rows

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from lazyds.digests import digest_arrays
 from lazyds.errors import LazydsError
-from lazyds.model.provenance import KnownRoot, Provenance, Root
+from lazyds.model.provenance import ChunksRoot, KnownRoot, Provenance, Root, without_chunks
 from lazyds.model.runs import Rows, expand_runs, merge_runs, offsets_of
 from lazyds.model.text import LONG_STRING_BYTES, sampled_string_bytes
 from lazyds.threads import cached_property
@@ -51,6 +51,7 @@ class Column:
         uses_dask: Whether a read runs a dask graph, which takes milliseconds however small it is.
         block_rows: How many rows to read at once, where rows cost much more than their bytes.
         grain: How many rows are stored together, so that reading one fetches them all.
+        has_chunk_key: Whether keys need its `chunk_key`, since its source's leaves its chunks out.
     """
 
     shape: tuple[int, ...]
@@ -59,6 +60,7 @@ class Column:
     uses_dask: bool = False
     block_rows: int | None = None
     grain: int = 1
+    has_chunk_key: bool = False
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -154,6 +156,18 @@ class Column:
     def keeping(self, allowance: Allowance) -> "Column":
         """The column for a reader with a budget. Override it if reads keep what they decode."""
         return self
+
+    def chunk_key(self) -> str:
+        """A digest of the stored chunks that it reads, or that the part over it does."""
+        raise NotImplementedError
+
+    def chunk_keyed(self) -> Iterator["Column"]:
+        """The columns with a `chunk_key` that it is, or reads through."""
+        pending = [self]
+        for column in pending:
+            if column.has_chunk_key:
+                yield column
+            pending += column.inputs
 
     def release(self) -> None:
         """Close any file that is held open. A later read opens it again."""
@@ -261,7 +275,9 @@ class RowsView(ColumnView):
 
     @cached_property
     def provenance(self) -> Provenance:
-        return ("rows", self.column.provenance, digest_arrays([self.rows]))
+        below = without_chunks(self.column.provenance)
+        own = () if below is self.column.provenance else (ChunksRoot(self),)
+        return ("rows", below, digest_arrays([self.rows]), *own)
 
 
 class ContentRoot(Root):

@@ -7,9 +7,13 @@ on content, may have to hash a source, and goes into cache keys.
 
 import hashlib
 import json
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from lazyds.model.column import Column
 
 
 class Root:
@@ -39,6 +43,23 @@ class KnownRoot(Root):
 
     def key(self) -> str:
         return self.content
+
+
+class ChunksRoot(Root):
+    """The stored chunks that a column reads, where its source's key leaves those out.
+
+    It comes last in its tuple. A view of some rows drops those below it, and adds its own.
+    """
+
+    token = "chunks"
+
+    def __init__(self, column: "Column") -> None:
+        self.column = column
+
+    def key(self) -> str:
+        # A part reads through columns that know which rows it needs, or else through whole ones.
+        part = self.column.part(0, len(self.column)) if self.column.shape else self.column
+        return _digest(json.dumps([each.chunk_key() for each in part.chunk_keyed()]))
 
 
 Provenance: TypeAlias = "Root | str | int | tuple[Provenance, ...]"
@@ -86,12 +107,27 @@ def roots_of(provenance: Provenance) -> Iterator[Root]:
             yield from roots_of(branch)
 
 
+def without_chunks(provenance: Provenance) -> Provenance:
+    """A tree less each `ChunksRoot`. It is the very same tree if it has none."""
+    if not isinstance(provenance, tuple):
+        return provenance
+    kept = [without_chunks(each) for each in provenance if not isinstance(each, ChunksRoot)]
+    if len(kept) == len(provenance) and all(map(operator.is_, kept, provenance)):
+        return provenance
+    if not isinstance(provenance, Joined):
+        return tuple(kept)
+    flat = Joined(kept)
+    flat.nesting, flat.token = provenance.nesting, provenance.token
+    return flat
+
+
 def same_rows(one: Provenance, other: Provenance) -> bool:
     """Whether two columns are the same rows of the same roots, whichever variables they are."""
     if not (isinstance(one, tuple) and isinstance(other, tuple)):
         return isinstance(one, str | int) and one == other
     if isinstance(one[0], Root) and isinstance(other[0], Root):
         return one[0].token == other[0].token
+    one, other = (each[:-1] if isinstance(each[-1], ChunksRoot) else each for each in (one, other))
     return len(one) == len(other) and all(map(same_rows, one, other))
 
 

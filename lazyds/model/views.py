@@ -8,7 +8,7 @@ import numpy as np
 from lazyds.digests import digest_arrays
 from lazyds.model.arrays import MemoryColumn
 from lazyds.model.column import Array, Column, ColumnView, RowsView, RunColumn
-from lazyds.model.provenance import Joined, Provenance, Root, joined
+from lazyds.model.provenance import ChunksRoot, Joined, Provenance, Root, joined
 from lazyds.model.runs import Rows, cut_runs, expand_runs, group_by, merge_runs, offsets_of
 from lazyds.threads import cached_property
 
@@ -43,7 +43,8 @@ class RootedView(ColumnView):
 
     @cached_property
     def provenance(self) -> Provenance:
-        return (self.root, self.name)
+        own = [ChunksRoot(self.column)] if list(self.chunk_keyed()) else []
+        return (self.root, self.name, *own)
 
 
 class RunsView(ColumnView, RunColumn):
@@ -101,6 +102,9 @@ class ElementwiseView(ColumnView):
 
     def part(self, start: int, stop: int) -> Column:
         return ElementwiseView(self.column.part(start, stop), self.function, self.dtype)
+
+    def pick(self, rows: Rows) -> Column:
+        return ElementwiseView(self.column.pick(rows), self.function, self.dtype)
 
 
 class JoinedView(ColumnView):

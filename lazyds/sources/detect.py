@@ -1,15 +1,17 @@
 """Which source a bare path is."""
 
+import contextlib
 import itertools
 import os
 import re
 import tarfile
+import zipfile
 from functools import partial
 from typing import Any
 
 import h5py
 
-from lazyds.errors import SourceError
+from lazyds.errors import LazydsError, SourceError
 from lazyds.fetch.locate import Checksums, File, Paths
 from lazyds.fetch.workspace import Workspace
 from lazyds.sources.archives.listing import SUFFIXES
@@ -21,7 +23,11 @@ from lazyds.sources.hdf5.records.source import Records
 from lazyds.sources.images.source import Images
 from lazyds.sources.npy import MAGIC
 from lazyds.sources.numpy import NumPy
+from lazyds.sources.zarr.files import ZipFiles
+from lazyds.sources.zarr.hierarchy import is_store
+from lazyds.sources.zarr.source import Zarr, store_files
 from lazyds.storage.local import LocalFile
+from lazyds.storage.urls import is_url
 
 KINDS: dict[str, type[Any]] = {
     "hdf5": HDF5,
@@ -29,6 +35,7 @@ KINDS: dict[str, type[Any]] = {
     "images": Images,
     "cifar": CIFAR,
     "numpy": NumPy,
+    "zarr": Zarr,
 }
 SOURCE_SUFFIX = re.compile(r"(?i)\.(h5|hdf5?|he5|nc4?|mat|h5ad|np[yz]|tar|tgz|gz|bz2|xz)($|\?)|\*")
 _TAR = re.compile(r"(?i).*\.(tgz|tar(\.\w+)?)")
@@ -48,6 +55,8 @@ def detect(
         return CIFAR
     if first.unpacked_name.lower().endswith((".npy", ".npz")):
         return NumPy
+    if _is_zarr(first, workspace):
+        return Zarr
     is_image = first.name.lower().endswith(SUFFIXES)
     if is_image or _TAR.fullmatch(first.name) or os.path.isdir(first.location):
         return Images
@@ -58,6 +67,20 @@ def detect(
     return KINDS[workspace.remember("kind", first.name, [first.declared, group], look)]
 
 
+def _is_zarr(place: File, workspace: Workspace) -> bool:
+    """Whether a folder or a URL is a store. A zip is known later, by its bytes."""
+    if not is_url(place.location):
+        return os.path.isdir(place.location) and is_store(store_files(place, workspace))
+    if place.name.lower().endswith(".zarr"):
+        return True
+    if place.declared or os.path.splitext(place.name)[1][1:].isalpha():
+        return False
+    # A server may answer anything for what lies below a file.
+    with contextlib.suppress(LazydsError):
+        return is_store(store_files(place, workspace))
+    return False
+
+
 def _kind_by_bytes(workspace: Workspace, first: File, group: str) -> str:
     local = workspace.fetch(first)
     if h5py.is_hdf5(local.path):
@@ -66,6 +89,8 @@ def _kind_by_bytes(workspace: Workspace, first: File, group: str) -> str:
         head = file.read(HEAD_BYTES)
     if head.startswith(MAGIC):
         return "numpy"
+    if head.startswith(b"PK") and zipfile.is_zipfile(local.path) and is_store(ZipFiles(local)):
+        return "zarr"
     if tarfile.is_tarfile(local.path):
         return "images"
     refuse_other_format(first.label, head)

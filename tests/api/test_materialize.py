@@ -206,8 +206,8 @@ def test_a_newer_format_and_a_foreign_store_are_refused(source, tmp_path):
     with pytest.raises(lazyds.CacheError, match=r"format 2.*Upgrade lazyds"):
         lazyds.open(path.parent)
     zarr.create_group(tmp_path / "other.zarr")
-    with pytest.raises(lazyds.CacheError, match=r"xarray\.open_zarr"):
-        lazyds.open(tmp_path / "other.zarr")
+    with pytest.raises(lazyds.CacheError, match="not a lazyds cache"):
+        lazyds.verify(tmp_path / "other.zarr")
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from lazyds.model.views import ElementwiseView, JoinedStartsColumn, JoinedView, 
 from lazyds.sources.arrays.ragged import FlatRowsColumn
 from tests.making import ragged
 from tests.sources.images.making import picture, write_tar
+from tests.sources.zarr.making import write_frames
 
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 VIEWS = {
@@ -63,6 +64,7 @@ def examples(tmp_path_factory):
     sources = [
         lazyds.HDF5(folder / "a.h5"),
         lazyds.NumPy(folder / "a.npy", sample_dim=1),
+        lazyds.Zarr(write_frames(folder / "a.zarr", list(members.values())), images=["frames"]),
         lazyds.NumPy(folder / "a.npy", sample_dim="file"),
         ragged(folder / "r.h5"),
         lazyds.Images(folder / "a.tar"),

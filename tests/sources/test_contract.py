@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import tensorstore
 import xarray as xr
+import zarr
 from PIL import Image
 
 import lazyds
@@ -97,6 +98,25 @@ def cifar(folder):
     return source, {"image": list(data.reshape(9, 3, 32, 32)), "label": list(np.arange(9))}
 
 
+def packed_zarr(folder):
+    values = np.random.default_rng(0).random((3, 9))
+    values[1, 4] = np.nan
+    times = np.arange("2001-01", "2001-10", dtype="M8[M]").astype("M8[ns]")
+    ds = xr.Dataset({"t": (("place", "time"), values)}, {"time": times})
+    packing = {"dtype": "i2", "scale_factor": 0.01, "_FillValue": -1, "chunks": (2, 4)}
+    ds.to_zarr(folder / "a.zarr", zarr_format=2, encoding={"t": packing})
+    oracle = xr.open_zarr(folder / "a.zarr")
+    return lazyds.Zarr(folder / "a.zarr", sample_dim="time"), {"t": list(oracle.t.values.T)}
+
+
+def sharded_zarr(folder):
+    array = zarr.create_array(
+        folder / "a.zarr", shape=(9, 5), dtype="i4", chunks=(2, 2), shards=(4, 4), fill_value=7
+    )
+    array[1:6] = np.arange(25).reshape(5, 5)
+    return lazyds.Zarr(folder / "a.zarr"), {"data": list(array[...])}
+
+
 @dataclass(frozen=True)
 class Npy:
     """A user's own source."""
@@ -119,6 +139,7 @@ def own(folder):
 
 
 CASES = [hdf5, compressed_hdf5, records, sized_tar, encoded_tar, image_folder, cifar, own]
+CASES += [packed_zarr, sharded_zarr]
 
 
 @pytest.fixture(params=CASES)

@@ -1,0 +1,187 @@
+"""A store's nodes as the arrays that xarray's Zarr backend would find, before any decoding."""
+
+import base64
+import contextlib
+import functools
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lazyds.errors import SourceError
+from lazyds.model.column import TEXT, Array, RunColumn
+from lazyds.model.runs import Rows, cut_runs, offsets_of
+from lazyds.model.table import Ragged
+from lazyds.sources.arrays.ragged import ragged_from
+from lazyds.sources.arrays.stored import ArrayFile, StoredArray
+from lazyds.sources.hdf5.names import variable_name
+from lazyds.sources.hdf5.types import leaves
+from lazyds.sources.zarr.chunks import ChunkedArray
+from lazyds.sources.zarr.columns import ZarrColumn
+from lazyds.sources.zarr.files import joined
+from lazyds.sources.zarr.hierarchy import Node
+
+LONE_ARRAY = "data"
+_DIMENSIONS = "_ARRAY_DIMENSIONS"
+# Gives the length of each row of a column of byte arrays.
+Measure = Callable[[ZarrColumn], Rows]
+
+
+def describe(
+    label: str, nodes: list[Node], arrays: Mapping[str, ChunkedArray], measure: Measure
+) -> ArrayFile:
+    """What lies in the first of some nodes. `arrays` has their chunks, by path."""
+    top = nodes[0].path
+    described: dict[str, StoredArray] = {}
+    attrs: dict[str, Any] = {}
+    left_out = {}
+    shapes = {node.path: node.document["shape"] for node in nodes if node.is_array}
+    for node in nodes:
+        name = variable_name(node.path.removeprefix(top))
+        if not node.is_array:
+            attrs |= {f"{name}.{k}" if name else k: v for k, v in _shown(node.attrs).items()}
+            continue
+        name = name or LONE_ARRAY
+        try:
+            found = dict(_variables(node, arrays[node.path], _dims(node, top, shapes), measure))
+        except Exception as error:
+            # zarr-python has many errors for metadata that it does not know.
+            left_out[name] = _why_unreadable(error)
+            continue
+        for fields, each in found.items():
+            full = ".".join([name, *fields])
+            if (other := described.setdefault(full, each)) is not each:
+                raise SourceError(
+                    f"{other.label} and {each.label} both give a variable named {full!r}. Open "
+                    "one of them with group=."
+                )
+    names_axes = all(None not in each.dims for each in described.values())
+    return ArrayFile(label, described, attrs, left_out, names_axes)
+
+
+def _why_unreadable(error: Exception) -> str:
+    if isinstance(error, TypeError) and "holds" in str(error):
+        return str(error)
+    cause = f"zarr-python does not know its metadata ({type(error).__name__}: {error})"
+    if "codec" in cause.lower():
+        return f"{cause}. Install the package that has its codec, and import it if it asks for that"
+    return f"{cause}. A newer zarr-python may, unless it is damaged"
+
+
+def _variables(
+    node: Node, array: ChunkedArray, dims: tuple[str | None, ...], measure: Measure
+) -> Iterator[tuple[tuple[str, ...], StoredArray]]:
+    """The array, or each of its fields."""
+    form = array.format
+    for leaf in leaves(form.dtype):
+        shape, dtype = (*form.shape, *leaf.shape), _value_dtype(leaf.dtype)
+        column = functools.partial(_column, array, shape, dtype, leaf.field)
+        attrs = _shown(node.attrs) if leaf.field else _attrs(node, array, dims)
+        each = StoredArray(
+            array.label, shape, dtype, attrs, (*dims, *[None] * len(leaf.shape)), column
+        )
+        if leaf.dtype.kind == "S":
+            each = replace(each, as_bytes=functools.partial(_fixed, each, array, leaf))
+        elif leaf.dtype.kind == "O" and len(shape) == 1:
+            each = replace(each, as_bytes=functools.partial(_variable, each, array, measure))
+        yield leaf.field, each
+
+
+def _column(
+    array: ChunkedArray, shape: tuple[int, ...], dtype: Any, fields: tuple[str, ...], axis: int
+) -> ZarrColumn:
+    if axis and axis >= len(array.grid):
+        raise SourceError(
+            f"Axis {axis} of {array.label} lies inside its type, so it cannot count the samples. "
+            "Give sample_dim another."
+        )
+    moved = shape and (shape[axis], *shape[:axis], *shape[axis + 1 :])
+    return ZarrColumn(array, axis, moved, np.dtype(dtype), fields)
+
+
+def _fixed(text: StoredArray, array: ChunkedArray, leaf: Any) -> StoredArray:
+    shape = (*text.shape, leaf.dtype.itemsize)
+    column = functools.partial(_column, array, shape, np.uint8, leaf.field)
+    return replace(
+        text, shape=shape, dtype=np.dtype(np.uint8), dims=(*text.dims, None), column=column
+    )
+
+
+def _variable(text: StoredArray, array: ChunkedArray, measure: Measure) -> StoredArray:
+    rows = _column(array, text.shape, object, (), 0)
+    counts = measure(rows)
+
+    def ragged() -> Ragged:
+        return ragged_from(counts)
+
+    values = _ByteRowsColumn(rows, offsets_of(counts))
+    return replace(text, dtype=values.dtype, column=lambda axis: values, ragged=ragged)
+
+
+class _ByteRowsColumn(RunColumn):
+    """A column of byte arrays, end to end. Row `i` starts at `offsets[i]`."""
+
+    def __init__(self, rows: ZarrColumn, offsets: Rows) -> None:
+        self.inputs, self.offsets, self.label = [rows], offsets, rows.array.label
+        self.shape, self.dtype = (int(offsets[-1]),), np.dtype(np.uint8)
+        self.block_rows = self.grain = max(1, rows.grain * len(self) // max(1, len(rows)))
+
+    def runs(self, starts: Rows, counts: Rows) -> Array:
+        numbers, within, lengths = cut_runs(self.offsets, starts, counts)
+        distinct, inverse = np.unique(numbers, return_inverse=True)
+        rows = self.inputs[0].take(distinct)
+        if list(map(len, rows)) != (self.offsets[distinct + 1] - self.offsets[distinct]).tolist():
+            raise SourceError(f"{self.label} has changed since lazyds opened it. Open it again.")
+        pieces = zip(rows[inverse], within.tolist(), lengths.tolist(), strict=True)
+        return np.concatenate([self.empty(0), *(row[at : at + n] for row, at, n in pieces)])
+
+
+def _value_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
+    if stored.kind in "SUTO":
+        return TEXT
+    if stored.kind not in "biufcmM":
+        raise TypeError(f"its type, {stored}, holds neither plain numbers nor text")
+    return stored.newbyteorder("=")
+
+
+def _dims(node: Node, top: str, shapes: Mapping[str, Any]) -> tuple[str | None, ...]:
+    """A dimension whose coordinate lies in a group below `top` is named as that coordinate is."""
+    document, shape = node.document, node.document["shape"]
+    names = document.get("dimension_names") or node.attrs.get(_DIMENSIONS)
+    if names is None and "_NCZARR_ARRAY" in document:
+        names = [each.rpartition("/")[2] for each in document["_NCZARR_ARRAY"].get("dimrefs", ())]
+    if not isinstance(names, list) or len(names) != len(shape):
+        return (None,) * len(shape)
+
+    def qualified(name: str, size: int) -> str:
+        group = node.path
+        while len(group := group.rpartition("/")[0]) > len(top):
+            if shapes.get(path := joined(group, name)) == [size]:
+                return variable_name(path.removeprefix(top))
+        return name
+
+    return tuple(
+        qualified(str(n), size) if n else None for n, size in zip(names, shape, strict=True)
+    )
+
+
+def _shown(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in attrs.items() if k != _DIMENSIONS and not k.lower().startswith("_nc")}
+
+
+def _attrs(node: Node, array: ChunkedArray, dims: tuple[str | None, ...]) -> dict[str, Any]:
+    attrs, form = _shown(node.attrs), array.format
+    if node.document["zarr_format"] == 2:
+        # xarray keeps `_FillValue` there. To other writers it is the usual 0, and not missing data.
+        is_xarrays = _DIMENSIONS in node.attrs or any(dims)
+        if is_xarrays and form.fill_value is not None and form.dtype.kind in "iufc":
+            attrs["_FillValue"] = form.fill_value
+    elif form.dtype.kind in "fc" and "_FillValue" in attrs:
+        # JSON has no NaN, so xarray writes the bytes of each float.
+        with contextlib.suppress(TypeError, ValueError, struct.error):
+            parts = attrs["_FillValue"] if form.dtype.kind == "c" else [attrs["_FillValue"]]
+            numbers = [struct.unpack("<d", base64.b64decode(each))[0] for each in parts]
+            attrs["_FillValue"] = complex(*numbers) if form.dtype.kind == "c" else numbers[0]
+    return attrs

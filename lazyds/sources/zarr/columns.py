@@ -1,0 +1,161 @@
+"""An array of a store as a column, with any of its axes first."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from lazyds.errors import SourceError
+from lazyds.model.column import TEXT, Allowance, Array, Column, RowsView, SliceView
+from lazyds.model.runs import Rows, group_by
+from lazyds.sources.zarr.chunks import Cell, ChunkedArray, EncodedChunk, KeptChunks
+
+
+class ZarrColumn(Column):
+    """An array with `axis` moved to the front. A read decodes each of its chunks once.
+
+    Args:
+        dtype: What the values become. Bytes become `TEXT` as UTF-8, and uint8 along a last axis.
+        fields: The way to one field of a structured dtype.
+        used: The chunks along `axis` that the view over it reads, if those are not all.
+    """
+
+    def __init__(
+        self,
+        array: ChunkedArray,
+        axis: int,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        fields: tuple[str, ...] = (),
+        used: range | Rows | None = None,
+    ) -> None:
+        self.array, self.axis, self.fields, self.used = array, axis, fields, used
+        self.shape, self.dtype = shape, dtype
+        if chunk_shape := array.format.chunk_shape:
+            self.block_rows = self.grain = max(1, min(chunk_shape[axis], shape[0]))
+        # From now on it must learn of each key that is made.
+        self._keyed, self._kept = array.keyed, array.kept
+        self.has_chunk_key = array.is_keyed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        numbers = self._file_numbers() if self._keyed.pages else np.empty(0, np.int64)
+        codes = self._keyed.get(numbers)
+        own = self.array, self.axis, self.shape, self.dtype, self.fields, self.used
+        return type(self), own, (numbers[codes != 0], codes[codes != 0])
+
+    def __setstate__(self, state: tuple[Rows, Array]) -> None:
+        self._keyed.set(*state)
+
+    def take(self, rows: Rows) -> Array:
+        if not self.array.grid:
+            return self.load()[rows]
+        pieces: dict[int, tuple[Any, Any]] = {}
+        for number, at in group_by(rows // self.grain):
+            pieces[number] = _as_slice(at), _as_slice(rows[at] % self.grain)
+        return self._gather(len(rows), pieces)
+
+    def read(self, start: int, stop: int) -> Array:
+        if not self.array.grid:
+            return self.load()[start:stop]
+        pieces: dict[int, tuple[Any, Any]] = {}
+        for number in self._chunks_between(start, stop):
+            edge = number * self.grain
+            begin, end = max(start, edge), min(stop, edge + self.grain)
+            pieces[number] = slice(begin - start, end - start), slice(begin - edge, end - edge)
+        return self._gather(stop - start, pieces)
+
+    def load(self) -> Array:
+        if self.array.grid:
+            return self.read(0, len(self))
+        out = np.empty(self.shape, self.dtype)
+
+        def use(cell: Cell, encoded: EncodedChunk | None) -> None:
+            values = self.array.format.fill
+            if encoded:
+                values = self._kept.values(cell, encoded, worth_keeping=False)
+            out[...] = self._converted(values)
+
+        self.array.visit([()], use)
+        return out
+
+    def part(self, start: int, stop: int) -> Column:
+        return SliceView(self._using(self._chunks_between(start, stop)), start, stop)
+
+    def pick(self, rows: Rows) -> Column:
+        return RowsView(self._using(np.unique(rows // self.grain)), rows)
+
+    def keeping(self, allowance: Allowance) -> Column:
+        twin = self._using(self.used)
+        twin._kept = KeptChunks(allowance)
+        return twin
+
+    def chunk_key(self) -> str:
+        return self.array.digest(self._file_numbers())
+
+    def _using(self, used: range | Rows | None) -> "ZarrColumn":
+        used = used if self.array.grid else None
+        twin = ZarrColumn(self.array, self.axis, self.shape, self.dtype, self.fields, used)
+        twin._kept = self._kept
+        return twin
+
+    def _chunks_between(self, start: int, stop: int) -> range:
+        return range(start // self.grain, -(-stop // self.grain)) if start < stop else range(0)
+
+    def _file_numbers(self) -> Rows:
+        used = None if self.used is None else np.asarray(self.used, np.int64)
+        return self.array.file_numbers(self.axis, used)
+
+    def _gather(self, count: int, pieces: dict[int, tuple[Any, Any]]) -> Array:
+        """`pieces` has, for each chunk along the axis, where its rows go and which they are."""
+        out, axis, form = self.empty(count), self.axis, self.array.format
+        others = [n for n in range(len(form.shape)) if n != axis]
+
+        def use(cell: Cell, encoded: EncodedChunk | None) -> None:
+            at, within = pieces[cell[axis]]
+            place, kept = [], []
+            for n in others:
+                edge = cell[n] * form.chunk_shape[n]
+                size = min(form.chunk_shape[n], form.shape[n] - edge)
+                place.append(slice(edge, edge + size))
+                kept.append(slice(size))
+            values = form.fill
+            if encoded:
+                rows = min(self.grain, len(self) - cell[axis] * self.grain)
+                is_whole = isinstance(within, slice) and within == slice(0, rows)
+                chunk = self._kept.values(cell, encoded, worth_keeping=not is_whole)
+                values = chunk.transpose(axis, *others)[within, *kept]
+            out[at, *place] = self._converted(values)
+
+        along: list[Any] = [range(each) for each in self.array.grid]
+        along[axis] = pieces
+        self.array.visit(list(itertools.product(*along)), use)
+        return out
+
+    def _converted(self, values: Array) -> Array:
+        for name in self.fields:
+            values = values[name]
+        if values.dtype.kind in "SV" and self.dtype == np.uint8:
+            return np.array(values, order="C")[..., None].view(np.uint8)
+        if values.dtype.kind in "SO" and self.dtype == TEXT:
+            return self._text(values)
+        if values.dtype.kind == "O":
+            rows = (np.frombuffer(each, np.uint8) for each in values.flat)
+            return np.fromiter(rows, object, values.size).reshape(values.shape)
+        return values.astype(values.dtype.newbyteorder("=")) if values.dtype.kind == "U" else values
+
+    def _text(self, values: Array) -> Array:
+        try:
+            texts = [each.decode() for each in values.ravel().tolist()]
+        except UnicodeDecodeError as error:
+            raise SourceError(
+                f"{self.array.label} is not UTF-8 text: {error.object[:40]!r}. If it holds encoded "
+                "images, name it in images=. Otherwise leave it out with keys=."
+            ) from None
+        return np.array(texts, TEXT).reshape(values.shape)
+
+
+def _as_slice(rows: Rows) -> slice | Rows:
+    """Consecutive rows as a slice, which NumPy copies once and not twice."""
+    first, count = int(rows[0]), len(rows)
+    is_run = count == 1 or (rows[-1] == first + count - 1 and (np.diff(rows) == 1).all())
+    return slice(first, first + count) if is_run else rows
