@@ -101,8 +101,7 @@ def cifar(folder):
 def packed_zarr(folder):
     values = np.random.default_rng(0).random((3, 9))
     values[1, 4] = np.nan
-    times = np.arange("2001-01", "2001-10", dtype="M8[M]").astype("M8[ns]")
-    ds = xr.Dataset({"t": (("place", "time"), values)}, {"time": times})
+    ds = xr.Dataset({"t": (("place", "time"), values)}, {"time": np.arange(9) * 6})
     packing = {"dtype": "i2", "scale_factor": 0.01, "_FillValue": -1, "chunks": (2, 4)}
     ds.to_zarr(folder / "a.zarr", zarr_format=2, encoding={"t": packing})
     oracle = xr.open_zarr(folder / "a.zarr")
