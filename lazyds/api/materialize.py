@@ -17,6 +17,7 @@ from lazyds.cache.write.tasks import BuildGraph
 from lazyds.convert.dataset import from_dataset
 from lazyds.errors import warn
 from lazyds.fetch.workspace import Workspace, cache_location
+from lazyds.fingerprint.hashing import UnidentifiedError
 from lazyds.model.provenance import Root
 from lazyds.model.table import CACHE_ATTRS, Table
 from lazyds.model.views import RootedView
@@ -120,11 +121,18 @@ class CacheRequest:
         if isinstance(root, CacheRoot) and (itself := self._itself(root, table)):
             return itself
         table = _without_cache_attrs(narrow_ragged(table))
-        derived = derive(table, self.workspace, versioned=self.version is not None)
+        try:
+            return self._derived(table, None)
+        except UnidentifiedError as doubt:
+            return self._derived(table, doubt)
+
+    def _derived(self, table: Table, doubt: UnidentifiedError | None) -> FinishedBuild:
+        derived = derive(table, self.workspace, versioned=self.version is not None, doubt=doubt)
         if problem := derived.unidentified:
             warn(
                 f"This dataset's computation involves {problem}, which lazyds cannot identify, "
-                f"so every call builds a new cache. {problem.remedy}"
+                f"so every call builds a new cache, and `lazyds prune` deletes the earlier ones. "
+                f"{problem.remedy}"
             )
 
         def agrees(found: FinishedBuild) -> bool:
@@ -132,9 +140,9 @@ class CacheRequest:
             return BuildGraph(dict(table.columns())).agrees(stored)
 
         check = agrees if derived.needs_spot_check else None
-        return self._obtain(
-            table, CacheLookup(self.root, self._keyed(derived.recipe), self.force, check)
-        )
+        recipe = self._keyed(derived.recipe)
+        lookup = CacheLookup(self.root, recipe, self.force, check, foreign=derived.foreign)
+        return self._obtain(table, lookup)
 
     def _itself(self, root: CacheRoot, table: Table) -> FinishedBuild | None:
         """The cache that a table is all of, if it lies here and is stored as asked."""

@@ -17,6 +17,7 @@ from lazyds.convert.dataset import from_dataset
 from lazyds.digests import digest_json
 from lazyds.errors import DatasetError, warn
 from lazyds.fetch.workspace import Workspace, cache_location
+from lazyds.fingerprint.foreign.inputs import ForeignInputs
 from lazyds.fingerprint.hashing import Fingerprinter, UnidentifiedError
 from lazyds.imaging.pictures import PictureReader
 from lazyds.model.arrays import MemoryColumn
@@ -98,7 +99,7 @@ def moments(
     root = open_store(cache_location(cache_dir), storage_options)
     network = Inception(weights) if network is None else network
     with showing(progress), extracting(network, scaling, device) as extractor:
-        recipe, digest = _recipe(pictures, extractor, workspace, version)
+        recipe, digest, foreign = _recipe(pictures, extractor, workspace, version)
 
         def compute() -> Moments:
             result = _one_pass(pictures, extractor, batch_size)
@@ -107,14 +108,27 @@ def moments(
         if not recipe.parts:
             return compute()
         probe = _probe(pictures, extractor) if version is None else np.zeros(1)
-        lookup = CacheLookup(root, recipe, force, lambda stored: _agrees(stored, probe))
-        return _from_stored(lookup.obtain(lambda: _to_table(compute(), probe)), recipe)
+        lookup = CacheLookup(
+            root, recipe, force, lambda stored: _agrees(stored, probe), foreign=foreign
+        )
+        try:
+            return _from_stored(lookup.obtain(lambda: _to_table(compute(), probe)), recipe)
+        except UnidentifiedError as problem:
+            _warn_uncached(problem)
+            return replace(compute(), sources=[])
+
+
+def _warn_uncached(problem: UnidentifiedError) -> None:
+    warn(
+        f"These moments involve {problem}, which lazyds cannot identify, so they are not "
+        f"cached. {problem.remedy}"
+    )
 
 
 def _recipe(
     pictures: PictureReader, extractor: "Extractor", workspace: Workspace, version: str | int | None
-) -> tuple[Recipe, str | None]:
-    """The cache's recipe, which has no parts if there can be no key, and the network's digest."""
+) -> tuple[Recipe, str | None, ForeignInputs | None]:
+    """The recipe, with no parts if there can be no key, the network's digest, and foreign files."""
     from lazyds.statistics.networks import state_of
 
     images = replace(pictures.table.only([pictures.key]), attrs={})
@@ -132,11 +146,8 @@ def _recipe(
     name = derived.recipe.name.removesuffix("_derived") + "_moments"
     recipe = replace(derived.recipe, name=name)
     if problem:
-        warn(
-            f"These moments involve {problem}, which lazyds cannot identify, so they are not "
-            f"cached. {problem.remedy}"
-        )
-        return replace(recipe, parts={}), digest
+        _warn_uncached(problem)
+        return replace(recipe, parts={}), digest, None
     options = {
         "moments": identity,
         "scaling": scaling,
@@ -147,7 +158,7 @@ def _recipe(
     if lineage := recipe.lineage:
         steps = {pictures.key: [*lineage["operations"][pictures.key], "moments"]}
         recipe = replace(recipe, lineage=lineage | {"operations": steps})
-    return with_options(recipe, options), digest
+    return with_options(recipe, options), digest, derived.foreign
 
 
 def _probe(pictures: PictureReader, extractor: "Extractor") -> Floats:

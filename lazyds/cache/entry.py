@@ -15,6 +15,8 @@ from lazyds.storage.urls import slug
 from lazyds.threads import cached_property
 
 POINTER = "current.json"
+# The part of a random key that says which dataset it is probably of, and when it was made.
+SERIES = "series"
 FOLDER_NAME = re.compile(r"(?P<name>.+)-(?P<key>[0-9a-f]{32})")
 BUILD_ID = re.compile(r"\d{8}T\d{6}-[0-9a-f]{8}")
 
@@ -26,7 +28,8 @@ class Recipe:
     Attributes:
         name: Names its folder.
         parts: What the key is a digest of: `content`, `keys`, `options`, a `revision` past 1,
-            and if it is derived `computation`. They are stored, so that a miss can be explained.
+            and if it is derived `computation` and perhaps `series`. They are stored, so that a
+            miss can be explained.
         sources: The `sources` attribute.
         lineage: The datasets and operations that it is derived from.
     """

@@ -5,12 +5,13 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from lazyds.cache.entry import FOLDER_NAME, POINTER, CacheEntry
+from lazyds.cache.entry import FOLDER_NAME, POINTER, SERIES, CacheEntry
 from lazyds.cache.format.metadata import METADATA
 from lazyds.cache.read.finished_build import FinishedBuild, NewerFormatError
+from lazyds.digests import digest_json
 from lazyds.errors import CacheError
 from lazyds.storage.lease import is_lease, lease, live_leases
 from lazyds.storage.stages import MARKER, STAGES
@@ -30,6 +31,8 @@ class CacheItem:
         build: The build's id, for a cache.
         modified: When it was last written. A hit writes nothing, so this is not its last use.
         sources: The names of the files that it was made from, where those are recorded.
+        series: For a dataset that could not be identified, what its builds share, and when this
+            one was asked for.
     """
 
     kind: str
@@ -40,6 +43,7 @@ class CacheItem:
     size: int
     modified: float
     sources: tuple[str, ...] = ()
+    series: tuple[str, float] | None = None
 
     @property
     def path(self) -> str:
@@ -49,6 +53,13 @@ class CacheItem:
 def list_items(root: Store) -> list[CacheItem]:
     """All that lazyds keeps in a cache folder, oldest first."""
     found = [each for folder in _own_folders(root, "") for each in _builds(root, folder)]
+    newest = dict(sorted(each.series for each in found if each.series))
+    found = [
+        replace(each, state="superseded")
+        if each.series and each.series[1] < newest[each.series[0]]
+        else each
+        for each in found
+    ]
     for kind in root.child(STAGES).names():
         for folder in _own_folders(root, f"{STAGES}/{kind}/"):
             store = root.child(folder)
@@ -98,15 +109,20 @@ def _builds(root: Store, folder: str) -> Iterator[CacheItem]:
         state: State = "building" if live else "unfinished"
         yield CacheItem("cache", _name(folder), state, folder, None, *_usage(entry.store))
     for build in builds:
-        store, sources = entry.store.child(build), ()
+        store, sources, series = entry.store.child(build), (), None
         state = "current" if build == current else "superseded"
         try:
-            sources = tuple(source["name"] for source in FinishedBuild(store).attrs["sources"])
+            stored = FinishedBuild(store)
+            sources = tuple(source["name"] for source in stored.attrs["sources"])
+            if build == current and SERIES in (parts := stored.record["parts"]):
+                series = digest_json([parts[SERIES]["id"], parts["options"]]), parts[SERIES]["time"]
         except FileNotFoundError:
             state = "damaged" if build == current else "building" if live else "unfinished"
         except CacheError as error:
             state = "newer format" if isinstance(error, NewerFormatError) else "damaged"
-        yield CacheItem("cache", _name(folder), state, folder, build, *_usage(store), sources)
+        yield CacheItem(
+            "cache", _name(folder), state, folder, build, *_usage(store), sources, series
+        )
 
 
 def _name(folder: str) -> str:
@@ -136,7 +152,7 @@ def _delete(root: Store, item: CacheItem) -> bool:
 def _delete_build(entry: CacheEntry, item: CacheItem) -> bool:
     if item.build:
         if entry.pointer() == item.build:
-            if item.state in ("unfinished", "superseded"):
+            if item.state in ("unfinished", "superseded") and not item.series:
                 # It was published after the listing was made.
                 return False
             entry.store.remove(POINTER)

@@ -1,23 +1,33 @@
 """What goes into the key of a source's cache, and of a derived dataset's."""
 
+import os
 import re
+import time
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from lazyds.cache.entry import Recipe
+from lazyds.cache.entry import SERIES, Recipe
 from lazyds.cache.format.attrs import plain, tagged
 from lazyds.cache.lineage import lineage_of, parents_of
+from lazyds.cache.write.scheduling import on_workers
 from lazyds.digests import digest_json
 from lazyds.fetch.workspace import FileDigest, Workspace
-from lazyds.fingerprint.hashing import Fingerprinter, UnidentifiedError
+from lazyds.fingerprint.foreign.inputs import ForeignInputs
+from lazyds.fingerprint.foreign.printer import FilePrinter
+from lazyds.fingerprint.hashing import UnidentifiedError
 from lazyds.fingerprint.indirect import indirect_inputs
+from lazyds.fingerprint.outline import outline_of
 from lazyds.model.table import Table
 from lazyds.source_protocol import Source
 
 # The names that lazyds itself puts among the options. A source's own get a prefix.
 _RESERVED = re.compile(r"(source\.)*(source|version|compression|shard_bytes)")
+
+# cfgrib notes the minute in which it opened a file, which would make each later one a miss.
+_OPENED_AT = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d(?= GRIB to CDM\+CF via cfgrib)")
 
 
 @dataclass(frozen=True)
@@ -27,11 +37,14 @@ class Derivation:
     Attributes:
         unidentified: What made the key a random one, if anything did.
         needs_spot_check: Whether it runs code whose edits the key could miss.
+        foreign: The files that it reads through other libraries. Confirm them before a build,
+            and check them after it.
     """
 
     recipe: Recipe
     unidentified: UnidentifiedError | None = None
     needs_spot_check: bool = False
+    foreign: ForeignInputs | None = None
 
 
 def source_recipe(source: Source, workspace: Workspace) -> Recipe:
@@ -68,33 +81,69 @@ def schema_of(table: Table) -> str:
     return digest_json([fields, sorted(table.ragged), _attrs(table.attrs)])
 
 
-def derive(table: Table, workspace: Workspace, *, versioned: bool) -> Derivation:
-    """The recipe for any dataset: its sources, its rows and its computation."""
-    printer = Fingerprinter(lambda path: file_checksum(workspace, path), versioned=versioned)
+def derive(
+    table: Table, workspace: Workspace, *, versioned: bool, doubt: UnidentifiedError | None = None
+) -> Derivation:
+    """The recipe for any dataset: its sources, its rows and its computation.
+
+    Args:
+        doubt: Why the files that other libraries opened are not to be trusted.
+    """
+    inputs = ForeignInputs(workspace, on_workers, doubt)
+    printer = FilePrinter(partial(file_checksum, workspace), inputs, workspace, versioned=versioned)
     digests, unidentified = {}, None
     for name, column in table.columns():
         try:
             digests[name] = printer.of(column)
         except UnidentifiedError as error:
-            digests[name], unidentified = uuid.uuid4().hex, error
+            unidentified = error
+    try:
+        printer.save()
+    except UnidentifiedError as error:
+        return derive(table, workspace, versioned=versioned, doubt=error)
     try:
         indirect, reads_files = indirect_inputs(printer)
     except UnidentifiedError as error:
-        indirect, reads_files, unidentified = [uuid.uuid4().hex], True, error
+        indirect, reads_files, unidentified = [], True, error
     parents = parents_of(printer.roots.values())
-    parts = {
-        "content": sorted({str(parent.get("checksum", parent["key"])) for parent in parents}),
+    content = {str(parent.get("checksum", parent["key"])) for parent in parents}
+    if files := inputs.sources():
+        parents.append(_opened(files))
+        content.update([parents[-1]["key"]] if printer.keyed else ())
+    schema = schema_of(_without_time_of_opening(table))
+    parts: dict[str, Any] = {
+        "content": sorted(content),
         "keys": sorted(table.fields),
         "options": {},
-        "computation": digest_json([digests, schema_of(table), *indirect]),
+        "computation": digest_json([digests, schema, *indirect]),
     }
+    if unidentified:
+        series = digest_json([outline_of(table, printer), schema])
+        parts |= {"computation": uuid.uuid4().hex, SERIES: {"id": series, "time": time.time()}}
     sources = {digest_json(each): each for parent in parents for each in parent["sources"]}
     lineage = lineage_of(table, parents, printer.user_code)
     name = parents[0]["name"].removesuffix("_derived") + "_derived" if parents else "dataset"
     recipe = Recipe(name, parts, list(sources.values()), lineage)
+    may_miss = reads_files or printer.user_code or not all(each.is_stock for each in printer.keyed)
+    is_checked = bool(may_miss) and not versioned
     return Derivation(
-        recipe, unidentified, not versioned and (reads_files or bool(printer.user_code))
+        recipe, unidentified, is_checked, inputs if files and not unidentified else None
     )
+
+
+def _without_time_of_opening(table: Table) -> Table:
+    history = table.attrs.get("history")
+    if not isinstance(history, str):
+        return table
+    return replace(table, attrs={**table.attrs, "history": _OPENED_AT.sub("", history)})
+
+
+def _opened(files: list[dict[str, Any]]) -> dict[str, Any]:
+    """The parent that stands for all the files that other libraries opened."""
+    sources = plain(files)
+    name = os.path.splitext(sources[0]["name"])[0]
+    key = digest_json([each["checksum"] for each in sources])
+    return {"kind": "xarray", "name": name, "key": key, "sources": sources}
 
 
 def file_checksum(workspace: Workspace, path: str) -> str:

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from lazyds.cache.entry import FOLDER_NAME, CacheEntry, Recipe, entry_for
+from lazyds.cache.entry import FOLDER_NAME, SERIES, CacheEntry, Recipe, entry_for
 from lazyds.cache.format.layout import Compression
 from lazyds.cache.format.metadata import check_storable
 from lazyds.cache.read.finished_build import FinishedBuild, NewerFormatError
 from lazyds.cache.write.build import BuildPlan, build
 from lazyds.errors import CacheError, warn
+from lazyds.fingerprint.foreign.inputs import ForeignInputs
 from lazyds.model.table import Table
 from lazyds.progress import log, shortened
 from lazyds.storage.stages import working_in
@@ -25,6 +26,7 @@ class CacheLookup:
     Attributes:
         agrees: Recomputes a sample and compares it, where the key may miss an edit to some code.
         is_outdated: Tells a build that an earlier release read wrongly under the same key.
+        foreign: Files that other libraries read, and so do not refuse to read once they change.
     """
 
     root: Store
@@ -32,6 +34,7 @@ class CacheLookup:
     force: bool = False
     agrees: Callable[[FinishedBuild], bool] | None = None
     is_outdated: Callable[[FinishedBuild], bool] | None = None
+    foreign: ForeignInputs | None = None
 
     def find(self) -> tuple[FinishedBuild | None, str]:
         """The cache if it can be trusted, and in words why or why not."""
@@ -54,12 +57,18 @@ class CacheLookup:
         compression: Compression = None,
         shard_bytes: int | None = None,
     ) -> FinishedBuild:
-        """Find the cache, or wait for whoever is building it, or store what `make` gives."""
+        """Find the cache, or wait for whoever is building it, or store what `make` gives.
+
+        Raises:
+            UnidentifiedError: A handle in `foreign` does not show what the key describes.
+        """
         name, entry = self.recipe.name, entry_for(self.root, self.recipe)
         before = entry.pointer()
         found, reason = (None, "it was forced") if self.force else self.find()
         if found:
             return found
+        if self.foreign:
+            self.foreign.confirm()
         with working_in(entry.store, f"building {name}"):
             if not self.force:
                 entry.recover()
@@ -77,8 +86,10 @@ class CacheLookup:
                 compression,
                 shard_bytes,
                 reason,
-                resume=not self.force,
+                # A foreign file may have been other than it is now while a dead build read it.
+                resume=not (self.force or self.foreign),
                 needs_spot_check=self.agrees is not None,
+                check_inputs=self.foreign.check if self.foreign else None,
             )
             return build(entry, plan, latest)
 
@@ -104,6 +115,8 @@ def look_up(root: Store, recipe: Recipe) -> tuple[FinishedBuild | None, str]:
 
 def _difference(root: Store, recipe: Recipe) -> str:
     """How a recipe differs from the nearest cache of the same name."""
+    if SERIES in recipe.parts:
+        return "it cannot be identified"
     candidates: list[list[str]] = []
     for folder in root.names():
         match = FOLDER_NAME.fullmatch(folder)

@@ -11,7 +11,8 @@ import xarray as xr
 from dask.base import optimize
 
 from lazyds.errors import DatasetError
-from lazyds.model.column import TEXT, Array, Column
+from lazyds.model.column import TEXT, Array, Column, ContentRoot
+from lazyds.model.provenance import Provenance
 from lazyds.model.runs import Rows
 from lazyds.threads import cached_property
 
@@ -115,6 +116,14 @@ def _unpickle(array: bytes, name: str) -> DaskColumn:
     return DaskColumn(cloudpickle.loads(array), name)
 
 
+class VariableRoot(ContentRoot):
+    """The root of a variable without dask, which may be able to tell what files it reads."""
+
+    def __init__(self, column: "XarrayColumn") -> None:
+        super().__init__(column)
+        self.variable, self.name = column.variable, column.name
+
+
 class XarrayColumn(Column):
     """A variable without dask: one in memory, or one that an xarray backend reads on demand."""
 
@@ -142,6 +151,10 @@ class XarrayColumn(Column):
 
     def part(self, start: int, stop: int) -> Column:
         return XarrayColumn(self.variable[start:stop], self.name)
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        return VariableRoot(self)
 
     def _values(self, variable: xr.Variable) -> Array:
         return conform(variable.values, self.name, self.dtype, variable.shape)

@@ -51,10 +51,11 @@ _ATOMS = (type(None), bool, int, float, complex, bytes, range, type(Ellipsis))
 class UnidentifiedError(Exception):
     """Something in a computation cannot be told from another thing of its kind."""
 
-    def __init__(self, what: str, *, is_data: bool) -> None:
+    def __init__(self, what: str, *, is_data: bool, remedy: str | None = None) -> None:
         super().__init__(what)
         # No version may stand in for data.
-        self.remedy = (
+        self.is_data = is_data
+        self.remedy = remedy or (
             "Read it through a lazyds source to avoid that."
             if is_data
             else "Pass version= to avoid that, and change it when the computation changes."
@@ -73,6 +74,9 @@ class Fingerprinter:
         user_code: The names of functions and classes that a user could have edited.
         files: The strings that named files.
     """
+
+    # The modules whose arrays count by their pickled state. Others' cannot be identified.
+    wrapper_modules: tuple[str, ...] = ("xarray.core",)
 
     def __init__(self, file_digest: Callable[[str], str], *, versioned: bool) -> None:
         self.roots: dict[str, Root] = {}
@@ -186,8 +190,11 @@ class Fingerprinter:
     def _provenance(self, provenance: Provenance) -> str:
         if id(provenance) not in self._memo:
             self.roots.update({root.token: root for root in roots_of(provenance)})
-            self._memo[id(provenance)] = provenance, key_of(provenance)
+            self._memo[id(provenance)] = provenance, self._key(provenance)
         return self._memo[id(provenance)][1]
+
+    def _key(self, provenance: Provenance) -> str:
+        return key_of(provenance)
 
     def _graph(self, graph: Mapping[Any, Any], known: dict[Any, str]) -> dict[Any, str]:
         needs = {key: getattr(node, "dependencies", ()) for key, node in graph.items()}
@@ -248,7 +255,7 @@ class Fingerprinter:
         if "lazyds_identity" in state_of(value):
             # One of our own wrappers, which names the one thing in it that matters.
             return [self.of(value.lazyds_identity)]
-        if not kind.__module__.startswith("xarray.core") and _is_foreign_array(value):
+        if not kind.__module__.startswith(self.wrapper_modules) and _is_foreign_array(value):
             raise UnidentifiedError(f"data read through {kind.__name__}", is_data=True)
         if self.versioned and callable(value) and not is_trusted(kind):
             return [self.of(kind), *self._held_data(value)]

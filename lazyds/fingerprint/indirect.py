@@ -33,7 +33,7 @@ def indirect_inputs(printer: Fingerprinter) -> IndirectInputs:
     """The indirect inputs of all that `printer` has hashed."""
     met = printer.met()
     reach = Reach(met)
-    digests = {*_attributes(printer, reach), *_paths(printer), *_unpickled(printer, met)}
+    digests = {*attribute_digests(printer, reach), *_paths(printer), *_unpickled(printer, met)}
     called = {each.__name__ for each in met if _is_outside_function(each)}
     # A version stands in for what users' functions do with a folder.
     texts = {os.fsdecode(each) for each in met if isinstance(each, str | os.PathLike)}
@@ -43,7 +43,8 @@ def indirect_inputs(printer: Fingerprinter) -> IndirectInputs:
     return IndirectInputs(sorted(digests), reads or bool(printer.files))
 
 
-def _attributes(printer: Fingerprinter, reach: Reach) -> list[str]:
+def attribute_digests(printer: Fingerprinter, reach: Reach) -> list[str]:
+    """Digests of what code gets from modules, accessors and the attributes of functions."""
     if printer.versioned:
         hashed = set(map(id, printer.met()))
         held = Reach(reach.indirect.values()).data
@@ -52,7 +53,7 @@ def _attributes(printer: Fingerprinter, reach: Reach) -> list[str]:
     for label, values in reach.indirect.items():
         with contextlib.suppress(*[UnidentifiedError] * (label in reach.optional)):
             digests += [f"{label}={printer.of(each)}" for each in values]
-    return digests
+    return sorted(digests)
 
 
 def _paths(printer: Fingerprinter) -> list[str]:

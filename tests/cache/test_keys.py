@@ -215,12 +215,14 @@ def test_what_cannot_be_identified_is_recomputed_with_advice(ds):
     assert len({where(lazyds.materialize(derived, version=1)) for _ in "ab"}) == 1
 
 
-def test_other_libraries_files_are_never_taken_as_unchanged(tmp_path):
-    for value in (1, 2):
+def test_other_libraries_files_are_known_by_their_content_even_under_a_version(tmp_path):
+    places = []
+    for value in (1, 2, 1):
         xr.Dataset({"v": ("sample", [value])}).to_zarr(tmp_path / "z", mode="w", consolidated=False)
-        foreign = xr.open_zarr(tmp_path / "z", consolidated=False)
-        with pytest.warns(lazyds.LazydsWarning, match="lazyds source"):
-            assert lazyds.materialize(foreign, version=1).v.values.tolist() == [value]
+        cached = lazyds.materialize(xr.open_zarr(tmp_path / "z", consolidated=False), version=1)
+        assert cached.v.values.tolist() == [value]
+        places.append(where(cached))
+    assert places[0] == places[2] != places[1]
 
 
 def test_a_file_that_a_task_names_counts_by_its_content(tmp_path):

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numcodecs
@@ -35,6 +35,7 @@ class BuildPlan:
         reason: Why it is built, in words.
         resume: Whether shards that a dead build finished may be kept.
         needs_spot_check: Whether the key may miss an edit to the code that computes the values.
+        check_inputs: Raises if what the key describes has changed, where reads would not notice.
     """
 
     table: Table
@@ -44,6 +45,7 @@ class BuildPlan:
     reason: str
     resume: bool
     needs_spot_check: bool
+    check_inputs: Callable[[], None] | None = None
 
 
 def build(entry: CacheEntry, plan: BuildPlan, before: str | None) -> FinishedBuild:
@@ -95,7 +97,7 @@ def _fill(entry: CacheEntry, store: Store, plan: BuildPlan) -> None:
         log(f"Resuming with {len(done)} of {len(shards)} shards finished")
     todo = [shard for shard in shards if shard not in done]
     _check_space(store, graph, layouts, todo)
-    with _watching(store, layouts, shards, f"Building {plan.recipe.name}"):
+    with _checking(store, plan), _watching(store, layouts, shards, f"Building {plan.recipe.name}"):
         done.update(zip(todo, graph.write(store, layouts, todo), strict=True))
     shard_infos: dict[str, Sequence[ShardInfo]] = {
         name: [done[name, n] for n in range(each.shards)] for name, each in layouts.items()
@@ -117,6 +119,21 @@ def _fill(entry: CacheEntry, store: Store, plan: BuildPlan) -> None:
         "reason": plan.reason,
     }
     write_metadata(store, metadata_files(table, layouts, shard_infos, recipe.sources, record))
+
+
+@contextlib.contextmanager
+def _checking(store: Store, plan: BuildPlan) -> Iterator[None]:
+    """Delete what was written if its inputs have changed. That explains a failed read too."""
+    try:
+        yield
+    finally:
+        try:
+            if plan.check_inputs:
+                plan.check_inputs()
+        except LazydsError:
+            for name in store.names():
+                store.remove(name)
+            raise
 
 
 def _with_known_lengths(store: Store, table: Table) -> Table:

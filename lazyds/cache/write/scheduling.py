@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -65,6 +65,13 @@ def run(
         return list(whole.compute(optimize_graph=False, **options))
 
 
+def on_workers(function: Callable[..., Any], *arguments: Any) -> list[Any]:
+    """What a function gives on each worker of the active cluster, if there is one."""
+    client = _client()
+    is_active = client is not None and _scheduler() is client
+    return list(client.run(function, *arguments).values()) if is_active else []
+
+
 def shipped_imports(shipped: object) -> Imports:
     """The users' code that workers would import to run something. Threads have this process's."""
     return {} if _scheduler() in _IN_PROCESS else imports_of(shipped)
@@ -76,9 +83,7 @@ def confirm_workers(imports: Imports) -> None:
         return
     # The task is for schedulers without a client, and has an empty cluster start a worker.
     (found,) = run("confirm-code", [(functools.partial(differences, imports),)])
-    for each in (
-        _scheduler().run(differences, imports).values() if _scheduler() is _client() else ()
-    ):
+    for each in on_workers(differences, imports):
         found.update({name: is_stale or found.get(name, False) for name, is_stale in each.items()})
     if stale := sorted(name for name, is_stale in found.items() if is_stale):
         raise DatasetError(

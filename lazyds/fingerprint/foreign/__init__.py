@@ -1,0 +1,1 @@
+"""Knowing the arrays that stock xarray or zarr-python opened by the files behind them."""
