@@ -28,8 +28,8 @@ class Recipe:
     Attributes:
         name: Names its folder.
         parts: What the key is a digest of: `content`, `keys`, `options`, a `revision` past 1,
-            and if it is derived `computation` and perhaps `series`. They are stored, so that a
-            miss can be explained.
+            and if it is derived `computation` and perhaps `folders` and `series`. They are stored,
+            so that a miss can be explained.
         sources: The `sources` attribute.
         lineage: The datasets and operations that it is derived from.
     """

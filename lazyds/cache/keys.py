@@ -15,6 +15,7 @@ from lazyds.cache.lineage import lineage_of, parents_of
 from lazyds.cache.write.scheduling import on_workers
 from lazyds.digests import digest_json
 from lazyds.fetch.workspace import FileDigest, Workspace
+from lazyds.fingerprint.folders import log_files
 from lazyds.fingerprint.foreign.inputs import ForeignInputs
 from lazyds.fingerprint.foreign.printer import FilePrinter
 from lazyds.fingerprint.hashing import UnidentifiedError
@@ -102,9 +103,9 @@ def derive(
     except UnidentifiedError as error:
         return derive(table, workspace, versioned=versioned, doubt=error)
     try:
-        indirect, reads_files = indirect_inputs(printer)
+        indirect, listings, reads_files = indirect_inputs(printer)
     except UnidentifiedError as error:
-        indirect, reads_files, unidentified = [], True, error
+        indirect, listings, reads_files, unidentified = [], {}, True, error
     parents = parents_of(printer.roots.values())
     content = {str(parent.get("checksum", parent["key"])) for parent in parents}
     if files := inputs.sources():
@@ -117,6 +118,8 @@ def derive(
         "options": {},
         "computation": digest_json([digests, schema, *indirect]),
     }
+    if listings:
+        parts["folders"] = plain(listings)
     if unidentified:
         series = digest_json([outline_of(table, printer), schema])
         parts |= {"computation": uuid.uuid4().hex, SERIES: {"id": series, "time": time.time()}}
@@ -147,6 +150,8 @@ def _opened(files: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def file_checksum(workspace: Workspace, path: str) -> str:
+    if os.path.realpath(path) in log_files():
+        return "log"
     (file,) = workspace.find(path)
     return workspace.digest(file).checksum
 

@@ -150,6 +150,10 @@ def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     for name in sorted(old["options"].keys() | new["options"].keys()):
         if (was := old["options"].get(name)) != (now := new["options"].get(name)):
             changes.append(f"option {name} differs ({_brief(was, now)})")
+    if old.get("computation") == new.get("computation"):
+        before, after = old.get("folders", {}), new.get("folders", {})
+        names = sorted(name for name in before | after if before.get(name) != after.get(name))
+        changes += [f"files changed in {name!r}, which its code names" for name in names]
     if not changes and old.get("computation") != new.get("computation"):
         changes.append("rows, attrs or computation differ")
     return changes

@@ -1,6 +1,7 @@
 """The folders and patterns that a computation names, which count if it reads files."""
 
 import glob
+import logging
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -11,6 +12,7 @@ from lazyds.storage.stages import MARKER
 
 MOST_FILES = 100_000
 _READER = re.compile(
+    r"(?!(loads|loaded|load_state_dict|ready|readonly)$)"
     r"(read|load|open_|imread|from_?(file|pretrained)|genfromtxt|memmap|listdir|scandir)\w*"
     r"|[ir]?glob|iterdir|walk"
 )
@@ -22,6 +24,15 @@ def reads_files(names: Collection[str], texts: Collection[str]) -> bool:
     return any(map(_READER.fullmatch, names)) or (
         "open" in names and _WRITE_MODES.isdisjoint(texts)
     )
+
+
+def log_files() -> set[str]:
+    """The real paths that this process logs to. They change all the time, and are no input."""
+    loggers = [logging.getLogger(), *logging.getLogger().manager.loggerDict.values()]
+    handlers = (each for logger in loggers for each in getattr(logger, "handlers", ()))
+    return {
+        os.path.realpath(h.baseFilename) for h in handlers if isinstance(h, logging.FileHandler)
+    }
 
 
 def listing_digest(text: str) -> str | None:
@@ -37,10 +48,13 @@ def listing_digest(text: str) -> str | None:
     text = os.path.expanduser(text.partition("{")[0])
     is_pattern = "*" in text and not os.path.exists(text)
     stamps: dict[str, Stamp] = {}
+    logs = log_files()
+    log_names = set(map(os.path.basename, logs))
     for path in _files(glob.iglob(text, recursive=True) if is_pattern else [text]):
         if len(stamps) == MOST_FILES:
             raise OverflowError
-        if os.path.exists(path):
+        is_log = os.path.basename(path) in log_names and os.path.realpath(path) in logs
+        if os.path.exists(path) and not is_log:
             stamps[path] = Stamp.of(os.stat(path))
     if not stamps:
         return None

@@ -23,9 +23,14 @@ from lazyds.storage.urls import is_url, redact
 
 
 class IndirectInputs(NamedTuple):
-    """Their digests, and whether the computation reads files in a way that those may miss."""
+    """Their digests, and whether the computation reads files in a way that those may miss.
+
+    Attributes:
+        listings: Digests of the folders and patterns that it names, by their last parts.
+    """
 
     digests: list[str]
+    listings: dict[str, list[str]]
     reads_files: bool
 
 
@@ -38,9 +43,12 @@ def indirect_inputs(printer: Fingerprinter) -> IndirectInputs:
     # A version stands in for what users' functions do with a folder.
     texts = {os.fsdecode(each) for each in met if isinstance(each, str | os.PathLike)}
     names, texts = (called, texts) if printer.versioned else (called | reach.names, reach.texts)
+    listings: dict[str, list[str]] = {}
     if reads := reads_files(names, texts):
-        digests.update(filter(None, (_listing(printer, each) for each in texts - printer.files)))
-    return IndirectInputs(sorted(digests), reads or bool(printer.files))
+        for text in sorted(texts - printer.files):
+            if digest := _listing(printer, text):
+                listings.setdefault(os.path.basename(os.path.normpath(text)), []).append(digest)
+    return IndirectInputs(sorted(digests), listings, reads or bool(printer.files))
 
 
 def attribute_digests(printer: Fingerprinter, reach: Reach) -> list[str]:

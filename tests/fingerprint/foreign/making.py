@@ -30,8 +30,11 @@ def write(path, engine, ds=None, **options):
 
 def write_grib(path, values):
     """One message for each value, six hours apart."""
+    try:
+        eccodes = pytest.importorskip("eccodes")
+    except RuntimeError:
+        pytest.skip("the ecCodes library is missing")
     pytest.importorskip("cfgrib")
-    eccodes = pytest.importorskip("eccodes")
     with open(path, "wb") as file:
         for number, value in enumerate(values):
             message = eccodes.codes_grib_new_from_samples("regular_ll_sfc_grib2")
