@@ -48,8 +48,11 @@ def imports_of(shipped: object) -> Imports:
     for module, name in reach.imported:
         held = getattr(sys.modules.get(module), "__dict__", {})
         if name in held and held.get("__file__") and not {module, module.split(".")[0]} & by_value:
-            code, values = _digests(held[name])
-            imports[module, name] = code, None if name in reach.written else values
+            # What the code fills in as it runs differs between any two processes.
+            is_definition = isinstance(held[name], types.FunctionType | type)
+            if name not in reach.rebound and (is_definition or name not in reach.written):
+                code, values = _digests(held[name])
+                imports[module, name] = code, None if name in reach.written else values
     return imports
 
 
@@ -94,8 +97,11 @@ def _digests(value: Any) -> tuple[str, str]:
     return digest_json(code), digest_json(values)
 
 
-def _outline(value: Any, code: list[Any], depth: int) -> Any:
-    """The plain values in something, as JSON. The bytecode in it goes to `code`."""
+def _outline(value: Any, code: list[Any], depth: int, is_state: bool = False) -> Any:
+    """The plain values in something, as JSON. The bytecode in it goes to `code`.
+
+    A function that was made at run time and put in a list, a dict or an object counts as a value.
+    """
     parts: Iterable[Any]
     if isinstance(value, str | bytes | int | float | complex | Path | range | np.generic | None):
         return repr(value)
@@ -108,11 +114,14 @@ def _outline(value: Any, code: list[Any], depth: int) -> Any:
         return sorted(digest_json(_outline(each, [], depth + 1)) for each in value)
     if isinstance(value, types.ModuleType) or depth > _MOST_DEPTH:
         return None
+    if is_state and isinstance(value, types.FunctionType) and "<locals>" in value.__qualname__:
+        own: list[Any] = []
+        return [_outline(value, own, depth), own]
     if isinstance(value, types.FunctionType | type) and is_library(value):
         parts = [value.__qualname__, vars(value).get("__wrapped__")]
     elif isinstance(value, types.FunctionType):
         # A method's cell for `super()` leads back to its class.
-        cells = [each for each in cells_of(value) if not isinstance(each, type)]
+        cells = tuple(each for each in cells_of(value) if not isinstance(each, type))
         parts = (
             value.__code__,
             value.__defaults__,
@@ -132,4 +141,5 @@ def _outline(value: Any, code: list[Any], depth: int) -> Any:
         parts = state_of(value).items()
     else:
         parts = [state_of(value).get("__wrapped__")]
-    return [_outline(each, code, depth + 1) for each in parts]
+    is_state |= not isinstance(value, types.FunctionType | type | tuple | functools.partial)
+    return [_outline(each, code, depth + 1, is_state) for each in parts]

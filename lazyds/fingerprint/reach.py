@@ -48,6 +48,7 @@ class Reach:
         optional: The labels of those that only a computed name could get at.
         imported: The module and name of each thing that another process would import for itself.
         written: The names of the globals that the code itself changes, such as its caches.
+        rebound: Those of them that it assigns to, such as a model that is loaded on first use.
     """
 
     def __init__(self, roots: Iterable[Any]) -> None:
@@ -57,6 +58,7 @@ class Reach:
         self.optional: set[str] = set()
         self.imported: set[tuple[str, str]] = set()
         self.written: set[str] = set()
+        self.rebound: set[str] = set()
         self.data: list[Any] = []
         self._modules: dict[str, types.ModuleType] = {}
         self._direct: set[str] = set()
@@ -121,6 +123,7 @@ class Reach:
                 self._import(function, "." * steps[at - 2].argval + argument, steps[at - 1].argval)
             elif kind == "STORE_GLOBAL":
                 self.written.add(argument)
+                self.rebound.add(argument)
             elif kind in ("STORE_SUBSCR", "STORE_ATTR") or (
                 kind in ("LOAD_ATTR", "LOAD_METHOD") and argument in _MUTATORS
             ):
