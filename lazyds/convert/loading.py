@@ -9,7 +9,7 @@ import numpy as np
 from lazyds.convert.blocks import computation_of
 from lazyds.convert.columns import conform
 from lazyds.model.arrays import MemoryColumn, PackedTextColumn, pack_text
-from lazyds.model.column import SLAB_BYTES, TEXT, Array, Column
+from lazyds.model.column import SLAB_BYTES, TEXT, Array, Column, RowsView
 from lazyds.model.runs import Rows, offsets_of
 from lazyds.model.table import Ragged, Table
 
@@ -49,8 +49,11 @@ def _load(
     out, step = column.empty(len(column)), _step(column, slab_bytes)
 
     def fill(start: int) -> int:
-        slab = column.read(start, min(start + step, len(column)))
-        out[start : start + step] = slab
+        slab = out[start : start + step]
+        if isinstance(column, RowsView):
+            column.column.take_into(column.rows[start : start + step], slab)
+        else:
+            slab[...] = column.read(start, start + len(slab))
         return len(slab) * column.row_bytes
 
     for size in pool.map(fill, range(0, len(column), step)):

@@ -105,6 +105,10 @@ class Column:
         """Some rows, in any order and with repeats."""
         raise NotImplementedError
 
+    def take_into(self, rows: Rows, out: Array) -> None:
+        """`take`, into some of `empty`'s rows. Override it where that spares a copy."""
+        out[...] = self.take(rows)
+
     def read(self, start: int, stop: int) -> Array:
         """A stretch of rows."""
         return self.take(np.arange(start, stop))

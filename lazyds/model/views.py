@@ -23,6 +23,9 @@ class RootedView(ColumnView):
     def take(self, rows: Rows) -> Array:
         return self.column.take(rows)
 
+    def take_into(self, rows: Rows, out: Array) -> None:
+        self.column.take_into(rows, out)
+
     def read(self, start: int, stop: int) -> Array:
         return self.column.read(start, stop)
 

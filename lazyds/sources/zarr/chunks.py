@@ -31,8 +31,8 @@ from lazyds.threads import cached_property, read_ahead
 
 # A place in the grid of chunks, or in that of files.
 Cell: TypeAlias = tuple[int, ...]
-# A chunk's bytes, and what makes its values of them.
-EncodedChunk: TypeAlias = tuple[bytes, Callable[[bytes], Array]]
+# A chunk's bytes, and `ChunkFormat.decode` with errors that name it.
+EncodedChunk: TypeAlias = tuple[bytes, Callable[[bytes, Array | None], Array]]
 _ABSENT = 2**64 - 1
 # Labels and coordinates have few, long chunks, which every batch needs. Such arrays stay decoded.
 KEPT_BYTES = 8 << 20
@@ -47,13 +47,13 @@ class KeptChunks:
         self.allowance = allowance
         self._chunks: dict[Cell, tuple[bytes, Array]] = {}
 
-    def values(self, cell: Cell, encoded: EncodedChunk, *, worth_keeping: bool) -> Array:
+    def values(self, cell: Cell, encoded: EncodedChunk) -> Array:
         content, decode = encoded
         earlier = self._chunks.get(cell)
         if earlier and earlier[0] == xxhash.xxh3_128_digest(content):
             return earlier[1]
-        values = decode(content)
-        if worth_keeping and self.allowance.left and self.allowance.claim(_size_of(values)):
+        values = decode(content, None)
+        if self.allowance.left and self.allowance.claim(_size_of(values)):
             self._chunks[cell] = xxhash.xxh3_128_digest(content), values
         return values
 
@@ -243,9 +243,9 @@ class ChunkedArray:
             for start, stop, cell in span:
                 yield cell, content[start - first : stop - first]
 
-    def _decoded(self, name: str, content: bytes) -> Array:
+    def _decoded(self, name: str, content: bytes, room: Array | None) -> Array:
         with self._decoding(f"The chunk {name}"):
-            return self.format.decode(content)
+            return self.format.decode(content, room)
 
     @contextlib.contextmanager
     def _decoding(self, what: str) -> Iterator[None]:

@@ -7,6 +7,8 @@ chunk a trip through an event loop, and zarr-python decodes the chunks of all ot
 import functools
 import json
 import math
+import struct
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -23,6 +25,7 @@ Step: TypeAlias = Callable[[Any], Any]
 _SHARDING = "sharding_indexed"
 _TEXT_CODECS = ("vlen-utf8", "vlen-bytes")
 _CRC_BYTES = 4
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
 class ChunkFormat:
@@ -60,11 +63,24 @@ class ChunkFormat:
             self.fill[()] = self.fill_value
         elif self.dtype.kind in "OmM":
             self.fill[()] = b"" if self.dtype.kind == "O" else "NaT"
+        # The codec, where a chunk is nothing but what that makes of values as NumPy lays them out.
+        self._sole_codec: Any = None
         steps = self._steps_v3(codecs) if codecs else self._steps_v2(array)
         self._steps = steps or [self._through_zarr(document, codecs)]
 
-    def decode(self, content: bytes) -> Array:
-        """A whole chunk, which may be read-only and in any byte order."""
+    def decode(self, content: bytes, room: Array | None = None) -> Array:
+        """A whole chunk, which may be read-only and in any byte order.
+
+        It is `room` itself, if that is given and the codec could fill it, which spares a copy.
+        """
+        # A codec leaves the rest of a buffer as it is, so the chunk must say that it fills it.
+        if (
+            room is not None
+            and self._fits(room)
+            and _size(self._sole_codec, content) == room.nbytes
+        ):
+            self._sole_codec.decode(content, room.reshape(-1).view(np.uint8))
+            return room
         values: Any = content
         for step in self._steps:
             values = step(values)
@@ -75,6 +91,10 @@ class ChunkFormat:
         for _ in range(self._index_crcs):
             content = _without_crc(content)
         return np.frombuffer(content, "<u8").reshape(*self.per_file, 2)
+
+    def _fits(self, room: Array) -> bool:
+        is_alike = (room.shape, room.dtype) == (self.chunk_shape, self.dtype)
+        return self._sole_codec is not None and is_alike and room.flags.c_contiguous
 
     def _unshard(self, codecs: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Take the chunks of shards for the unit, if their index is of the usual kind."""
@@ -95,6 +115,8 @@ class ChunkFormat:
             return None
         codecs = [*array.filters, *array.compressors]
         shaped = functools.partial(_shaped, self.dtype, self.chunk_shape, array.metadata.order)
+        if len(codecs) == 1 and array.metadata.order == "C":
+            self._sole_codec = codecs[0]
         return [*map(_decoder, reversed(codecs)), shaped]
 
     def _steps_v3(self, codecs: list[dict[str, Any]]) -> list[Step] | None:
@@ -115,6 +137,11 @@ class ChunkFormat:
                 steps.append(_decoder(numcodecs.get_codec({"id": name})))
             else:
                 return None
+        first, *rest = codecs
+        if first["configuration"].get("endian", "little") == sys.byteorder and (
+            [each["name"] for each in rest] in (["zstd"], ["blosc"])
+        ):
+            self._sole_codec = numcodecs.get_codec({"id": rest[0]["name"]})
         return steps[::-1]
 
     def _through_zarr(self, document: dict[str, Any], codecs: list[dict[str, Any]]) -> Step:
@@ -175,6 +202,20 @@ def _decoder(codec: Any) -> Step:
         return codec.decode(content)
 
     return blosc if codec.codec_id == "blosc" else codec.decode
+
+
+def _size(codec: Any, content: bytes) -> int | None:
+    """How many bytes a chunk's header says that it decodes to, if it is whole and says."""
+    if codec.codec_id == "blosc" and len(content) >= 16:
+        size, _, stored = struct.unpack_from("<III", content, 4)
+        return size if stored == len(content) else None
+    # A frame without a dictionary, as RFC 8878 describes it in section 3.1.1.1.
+    if codec.codec_id == "zstd" and len(content) >= 16 and content[:4] == _ZSTD_MAGIC:
+        flags = content[4]
+        start, width = 5 if flags & 0x20 else 6, 1 << (flags >> 6)
+        if width > 1 and not flags & 0x03:
+            return int.from_bytes(content[start : start + width], "little") + 256 * (width == 2)
+    return None
 
 
 def _shaped(dtype: np.dtype[Any], shape: tuple[int, ...], order: Any, content: Any) -> Array:

@@ -49,10 +49,16 @@ class ZarrColumn(Column):
     def take(self, rows: Rows) -> Array:
         if not self.array.grid:
             return self.load()[rows]
+        self.take_into(rows, out := self.empty(len(rows)))
+        return out
+
+    def take_into(self, rows: Rows, out: Array) -> None:
+        if not self.array.grid:
+            return super().take_into(rows, out)
         pieces: dict[int, tuple[Any, Any]] = {}
         for number, at in group_by(rows // self.grain):
             pieces[number] = _as_slice(at), _as_slice(rows[at] % self.grain)
-        return self._gather(len(rows), pieces)
+        self._gather(out, pieces)
 
     def read(self, start: int, stop: int) -> Array:
         if not self.array.grid:
@@ -62,7 +68,8 @@ class ZarrColumn(Column):
             edge = number * self.grain
             begin, end = max(start, edge), min(stop, edge + self.grain)
             pieces[number] = slice(begin - start, end - start), slice(begin - edge, end - edge)
-        return self._gather(stop - start, pieces)
+        self._gather(out := self.empty(stop - start), pieces)
+        return out
 
     def load(self) -> Array:
         if self.array.grid:
@@ -72,7 +79,7 @@ class ZarrColumn(Column):
         def use(cell: Cell, encoded: EncodedChunk | None) -> None:
             values = self.array.format.fill
             if encoded:
-                values = self._kept.values(cell, encoded, worth_keeping=False)
+                values = self._kept.values(cell, encoded)
             out[...] = self._converted(values)
 
         self.array.visit([()], use)
@@ -105,9 +112,9 @@ class ZarrColumn(Column):
         used = None if self.used is None else np.asarray(self.used, np.int64)
         return self.array.file_numbers(self.axis, used)
 
-    def _gather(self, count: int, pieces: dict[int, tuple[Any, Any]]) -> Array:
+    def _gather(self, out: Array, pieces: dict[int, tuple[Any, Any]]) -> None:
         """`pieces` has, for each chunk along the axis, where its rows go and which they are."""
-        out, axis, form = self.empty(count), self.axis, self.array.format
+        axis, form = self.axis, self.array.format
         others = [n for n in range(len(form.shape)) if n != axis]
 
         def use(cell: Cell, encoded: EncodedChunk | None) -> None:
@@ -121,15 +128,20 @@ class ZarrColumn(Column):
             values = form.fill
             if encoded:
                 rows = min(self.grain, len(self) - cell[axis] * self.grain)
-                is_whole = isinstance(within, slice) and within == slice(0, rows)
-                chunk = self._kept.values(cell, encoded, worth_keeping=not is_whole)
+                if isinstance(within, slice) and within == slice(0, rows):
+                    is_verbatim = isinstance(at, slice) and not (axis or self.fields)
+                    room = out[at, *place] if is_verbatim else None
+                    content, decode = encoded
+                    if (chunk := decode(content, room)) is room:
+                        return
+                else:
+                    chunk = self._kept.values(cell, encoded)
                 values = chunk.transpose(axis, *others)[within, *kept]
             out[at, *place] = self._converted(values)
 
         along: list[Any] = [range(each) for each in self.array.grid]
         along[axis] = pieces
         self.array.visit(list(itertools.product(*along)), use)
-        return out
 
     def _converted(self, values: Array) -> Array:
         for name in self.fields:

@@ -28,9 +28,9 @@ def decoded(monkeypatch):
     """The bytes of each chunk that has been decoded."""
     found, real = [], ChunkFormat.decode
 
-    def counted(self, content):
+    def counted(self, content, room=None):
         found.append(content)
-        return real(self, content)
+        return real(self, content, room)
 
     monkeypatch.setattr(ChunkFormat, "decode", counted)
     return found

@@ -58,6 +58,16 @@ def test_a_chunk_that_fails_its_checksum_or_is_another_arrays(tmp_path, refused)
     refused(tmp_path / "a", "holds 12 bytes, and not 24")
 
 
+@pytest.mark.parametrize("codec", [codecs.ZstdCodec(), codecs.BloscCodec()])
+@pytest.mark.parametrize("width", [100, 20_000, 600_000])
+def test_a_chunk_that_would_fill_only_some_of_its_rows(tmp_path, refused, codec, width):
+    for name, chunk in (("a", 2), ("b", 1)):
+        array = counting(tmp_path / name, 4, chunk, width=width, compressors=codec)["x"]
+    np.testing.assert_array_equal(lazyds.open(tmp_path / "a").x, array[...])
+    shutil.copy(tmp_path / "b/x/c/1/0", tmp_path / "a/x/c/1/0")
+    refused(tmp_path / "a", f"holds {4 * width} bytes, and not {8 * width}")
+
+
 @pytest.mark.parametrize("version", [2, 3])
 def test_a_missing_codec(tmp_path, refused, version):
     group = zarr.create_group(tmp_path / "a", zarr_format=version)

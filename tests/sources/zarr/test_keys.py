@@ -52,8 +52,8 @@ def test_a_part_is_known_by_its_own_chunks(tmp_path, calls, way, packed):
 
 
 @pytest.mark.slow
-def test_a_year_of_a_century_of_days(tmp_path, calls):
-    times = np.arange("1950", "2050", dtype="M8[D]").astype("M8[ns]")
+def test_a_year_of_more_days_than_other_sources_have_blocks(tmp_path, calls):
+    times = np.arange("1995", "2005", dtype="M8[D]").astype("M8[ns]")
     heat = dask.array.zeros((len(times), 2), chunks=(1, 2))
     ds = xr.Dataset({"heat": (("time", "k"), heat)}, {"time": times})
     path = write(ds, tmp_path / "a", compute=False)
