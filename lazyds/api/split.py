@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from lazyds.convert.dataset import from_dataset, to_dataset
-from lazyds.errors import DatasetError
+from lazyds.errors import DatasetError, warn
 from lazyds.model.draws import draw, seed_of
 from lazyds.model.runs import Rows, group_by
 from lazyds.model.table import RECORD, SAMPLE
@@ -27,7 +27,8 @@ def split(
     """Split a dataset at random into views that copy nothing. Samples keep their order.
 
     Each part gets the floor of its fraction, and what is left over goes to the parts in turn.
-    The same seed gives the same parts on any machine.
+    The same seed gives the same parts on any machine. A part that comes out empty, though its
+    fraction is not 0, gets a warning.
 
     Args:
         ds: Any dataset with a `sample` dimension.
@@ -64,8 +65,27 @@ def split(
         sizes = _sizes(shares / shares.sum(), len(members), given, stratify is not None)
         parts[shuffled[members]] = np.repeat(np.arange(len(shares)), sizes)
         given += sizes
+    if len(empty := np.flatnonzero((shares > 0) & (given == 0))):
+        warn(_empty_parts(shares[empty].tolist(), len(strata), by))
     chosen = (np.flatnonzero(parts[groups] == part) for part in range(len(shares)))
     return [to_dataset(select_rows(table, rows)) for rows in chosen]
+
+
+def _empty_parts(shares: list[float], groups: int, by: Any) -> str:
+    name = by if isinstance(by, str) else None
+    noun = name if name in (SAMPLE, RECORD) else "group"
+    remedy = "Use more even fractions, or more data."
+    if name != SAMPLE:
+        remedy += f" by='sample' lets one {noun}'s samples fall into different parts."
+    if name == RECORD:
+        remedy += (
+            " If records of different files share a name, open them with lazyds.Records and "
+            "record='*', or record='.' if each file is one."
+        )
+    return (
+        f"split leaves the parts with the fractions {shares} empty, as there is too little to "
+        f"share out: {groups} {noun}{'s' * (groups != 1)}. {remedy}"
+    )
 
 
 def _sizes(shares: Any, count: int, given: Rows, stratified: bool) -> Rows:

@@ -10,7 +10,7 @@ import xarray as xr
 from lazyds.convert.dataset import from_dataset
 from lazyds.errors import DatasetError
 from lazyds.model.column import Column
-from lazyds.model.table import SAMPLE, Field, Table
+from lazyds.model.table import RECORD, SAMPLE, Field, Table
 
 ImageLayout: TypeAlias = Literal["encoded", "chw", "hwc", "hw"]
 _CHANNELS = (1, 3, 4)
@@ -45,12 +45,14 @@ def find_image(table: Table, key: str | None = None) -> str:
         if found
         else f"None of {list(table.fields)} does: scale floats to 0..255 and use astype('uint8')."
     )
+    if not found or key:
+        remedy += " If a key holds image files, such as JPEGs, name it in the source's images=."
     raise DatasetError(f"{problem}: that takes encoded files or uint8 pixels. {remedy}")
 
 
 def name_of(table: Table) -> Callable[[int], str]:
-    """How an error names the image in a row: by its member's name, where the table has that."""
-    field = table.fields.get("name")
+    """How an error names the image in a row: by its member's or record's name, if it has one."""
+    field = table.fields.get("name") or table.fields.get(RECORD)
     named = field and field.dims == (SAMPLE,) and not field.column.uses_dask
     return functools.partial(_describe, field.column if field and named else None)
 

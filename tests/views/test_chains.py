@@ -144,6 +144,7 @@ def check(ds, model, look):
 @pytest.mark.slow
 @settings(max_examples=40)
 @given(st.data())
+@pytest.mark.filterwarnings("ignore:split leaves the parts")
 def test_any_chain_gives_the_models_samples(starts, data):
     chain = Chain(data.draw, *starts)
     for step in data.draw(st.lists(st.sampled_from(STEPS), min_size=2, max_size=6)):

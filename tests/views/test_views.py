@@ -167,6 +167,16 @@ def test_split_by_group_and_stratified(ds, tmp_path):
         lazyds.split(ds, [0.5, 0.5], seed=0, by=np.arange(100) % 2, stratify="label")
 
 
+def test_split_warns_of_an_empty_part():
+    ds = xr.Dataset({"record": ("sample", list("aaabbb"))})
+    with pytest.warns(lazyds.LazydsWarning, match=r"\[0\.1\] empty.* 2 records.*by='sample'"):
+        parts = lazyds.split(ds, [0.45, 0.45, 0.1], seed=0)
+    assert [part.sizes["sample"] for part in parts] == [3, 3, 0]
+    with pytest.warns(lazyds.LazydsWarning, match="6 samples. Use more even"):
+        lazyds.split(ds, [0.9, 0.1], seed=0, by="sample")
+    assert lazyds.split(ds, [0.5, 0, 0.5], seed=0)[1].sizes["sample"] == 0
+
+
 def test_split_keeps_records_whole_unless_told(ds):
     ds = ds.assign(record=("sample", [f"molecule {n % 10}" for n in range(100)]))
     whole = [set(part.record.values) for part in lazyds.split(ds, [0.8, 0.2], seed=0)]

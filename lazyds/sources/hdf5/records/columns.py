@@ -16,7 +16,8 @@ from lazyds.model.column import TEXT, Array, Column, RunColumn, SliceView
 from lazyds.model.runs import Rows, cut_runs, group_by, merge_runs, offsets_of
 from lazyds.sources.hdf5.handles import opened
 from lazyds.sources.hdf5.names import name_text
-from lazyds.sources.hdf5.records.keys import IN_ATTR
+from lazyds.sources.hdf5.records.images import read_image_bytes
+from lazyds.sources.hdf5.records.keys import IN_ATTR, IN_RECORD
 from lazyds.sources.hdf5.types import decode_text
 from lazyds.storage.local import LocalFile
 from lazyds.storage.ranges import Range
@@ -75,7 +76,8 @@ class KeyLocation:
     Attributes:
         stored: The dtypes that the key has in the files, which pieces refer to by number.
         row_elements: How many of a dataset's elements make a row.
-        group_bytes: The paths of the records' groups, end to end.
+        group_bytes: The paths of the records' groups, and then of those above them, end to end.
+        is_image: Whether its elements are the bytes of image files, however those are stored.
     """
 
     path: bytes
@@ -84,13 +86,17 @@ class KeyLocation:
     row_elements: int
     group_bytes: HeldArray
     group_bounds: HeldArray
+    is_image: bool
 
     def group(self, record: int) -> bytes:
         start, stop = self.group_bounds.array[record : record + 2]
         return self.group_bytes.array[start:stop].tobytes()
 
-    def label(self, record: int, file: LocalFile) -> str:
-        return f"{name_text(self.group(record) + b'/' + self.path)} in {file.label}"
+    def dataset(self, read: "_Read") -> bytes:
+        return self.group(read.record) + (b"" if read.offset == IN_RECORD else b"/" + self.path)
+
+    def label(self, read: "_Read", file: LocalFile) -> str:
+        return f"{name_text(self.dataset(read))} in {file.label}"
 
 
 class _Read(NamedTuple):
@@ -163,14 +169,15 @@ class RecordColumn(RunColumn):
 
     def _read_with_h5py(self, hdf5: h5py.File, read: _Read) -> Array:
         place, first, stop = self.place, read.skip, read.skip + read.elements
-        group = place.group(read.record)
+        if place.is_image:
+            return read_image_bytes(h5d.open(hdf5.id, place.dataset(read)), first, read.elements)
         if read.offset == IN_ATTR:
-            attr = hdf5[group].attrs.get_id(place.path)
+            attr = hdf5[place.group(read.record) or b"/"].attrs.get_id(place.path)
             values = np.zeros(attr.shape, attr.dtype)
             attr.read(values, h5py.h5t.py_create(attr.dtype))
             elements = math.prod(attr.shape)
         else:
-            dataset = h5d.open(hdf5.id, group + b"/" + place.path)
+            dataset = h5d.open(hdf5.id, place.dataset(read))
             shape, dtype = dataset.shape, dataset.dtype
             elements = math.prod(shape)
             if read.elements == elements:
@@ -187,7 +194,7 @@ class RecordColumn(RunColumn):
 
     def _cast(self, values: Array, read: _Read, file: LocalFile) -> Array:
         if self.dtype == TEXT:
-            return decode_text(values, self.place.label(read.record, file))
+            return decode_text(values, self.place.label(read, file))
         cast = values.astype(self.dtype, copy=False)
         if values.dtype.kind in "iu" and self.dtype.kind in "fc":
             # Promotion is exact, but for 64-bit integers that outgrow a float's mantissa.
@@ -195,7 +202,7 @@ class RecordColumn(RunColumn):
                 back = cast.real.astype(values.dtype)
             if ((back != values) | (cast.real >= np.iinfo(values.dtype).max + 1)).any():
                 raise SourceError(
-                    f"{self.place.label(read.record, file)} has integers that {self.dtype}, which "
+                    f"{self.place.label(read, file)} has integers that {self.dtype}, which "
                     "other records need, cannot hold exactly. Store it as one type in all records."
                 )
         return cast

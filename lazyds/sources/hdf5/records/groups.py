@@ -23,8 +23,8 @@ def link_names(group: h5g.GroupID) -> list[bytes]:
     return sorted(names)
 
 
-def attr_names(group: h5g.GroupID) -> list[bytes]:
-    """The names of a group's attrs."""
+def attr_names(group: h5g.GroupID | h5d.DatasetID) -> list[bytes]:
+    """The names of a group's attrs, or a dataset's."""
     names: list[bytes] = []
     if h5a.get_num_attrs(group):
         h5a.iterate(group, names.append)

@@ -1,30 +1,29 @@
 """Deciding which keys, records and conformers stay, and saving the index of them."""
 
 import functools
-import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lazyds.errors import SourceError
+from lazyds.fetch.locate import File
 from lazyds.model.arrays import MemoryColumn
-from lazyds.model.column import SLAB_BYTES, Array
 from lazyds.model.runs import Rows, offsets_of
 from lazyds.model.table import RECORD, SAMPLE, Table, ragged_names
-from lazyds.progress import progress
 from lazyds.sources.hdf5.names import collision, name_text, variable_name
-from lazyds.sources.hdf5.records.keys import UNKNOWN
+from lazyds.sources.hdf5.records.depth import check_depth, deeper_advice
+from lazyds.sources.hdf5.records.filters import Mask, fits_elements, kept_runs, samples_with
+from lazyds.sources.hdf5.records.keys import ATOMIC_NUMBERS, UNKNOWN
 from lazyds.sources.hdf5.records.kinds import Axes
 from lazyds.sources.hdf5.records.layout import ConformerRuns, dims_of, lay_out, table_of
 from lazyds.sources.hdf5.records.options import AxisKind, RecordOptions
-from lazyds.sources.hdf5.records.survey import Survey, survey_files
+from lazyds.sources.hdf5.records.pattern_walk import PatternWalk
+from lazyds.sources.hdf5.records.survey import RecordWalk, Survey, survey_files
 from lazyds.sources.hdf5.records.variables import Variable, key_variables
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.storage.local import LocalFile
 
-Mask: TypeAlias = NDArray[np.bool_]
 # Raise it whenever the same files and options would give another index.
 FORMAT = 2
 _MOST_NAMED = 20
@@ -36,14 +35,25 @@ _REASONS = {
 }
 
 
-def build(files: Sequence[LocalFile], options: RecordOptions, index: SavedIndex) -> None:
-    """Fill an empty index of some files."""
-    choice = _Choice(survey_files(files, options), options)
+def build(
+    files: Sequence[LocalFile], names: Sequence[str], options: RecordOptions, index: SavedIndex
+) -> None:
+    """Fill an empty index of some files. Under `record=`, records are named after their `names`."""
+    walk = functools.partial(PatternWalk, names=names) if options.record else RecordWalk
+    survey = survey_files(files, options, walk)
+    if not options.keys:
+        check_depth(survey, options)
+    try:
+        choice = _Choice(survey, options)
+    except SourceError as error:
+        if advice := deeper_advice(survey, options):
+            raise SourceError(f"{error} {advice}") from None
+        raise
     description, arrays = lay_out(choice.survey, choice.variables, choice.runs)
     index.save({**description, "attrs": choice.attrs()}, **arrays)
 
 
-def label_of(files: Sequence[LocalFile]) -> str:
+def label_of(files: Sequence[LocalFile] | Sequence[File]) -> str:
     """Some files, for messages."""
     return files[0].label + (f" and {len(files) - 1} more" if len(files) > 1 else "")
 
@@ -56,7 +66,14 @@ def describe_dropped(attrs: Mapping[str, Any]) -> str:
         for reason, count in attrs.get(f"dropped_{noun}s", {}).items()
     ]
     parts += [f"{name!r} ({why})" for name, why in attrs.get("dropped_keys", {}).items()]
-    return f"left out {', '.join(parts)}." if parts else ""
+    report = ", ".join(parts)
+    return f"left out {report}.{_images_advice(report)}" if parts else ""
+
+
+def _images_advice(problem: str) -> str:
+    """Variable-length and opaque types, which are not read otherwise, may hold image files."""
+    could_be = "its type, object," in problem or "its type, |V" in problem
+    return " If a key holds image files, name it in images=." * could_be
 
 
 class _Choice:
@@ -70,8 +87,14 @@ class _Choice:
         if len(survey.strays) > _MOST_NAMED:
             self.keys["..."] = f"{len(survey.strays) - _MOST_NAMED} more like those"
 
+        for path, key in survey.keys.items() if options.record else ():
+            # Attrs describe their record or file, so they have no say in what counts its steps.
+            if key.is_attr and path not in ATOMIC_NUMBERS:
+                key.tag = AxisKind.RECORD
         paths = self._paths()
+        self._check_images(paths)
         declared_kinds = self._declared_kinds(paths)
+        declared_kinds = self._evident_kinds(paths, declared_kinds) | declared_kinds
         kept = self._complete(paths)
         self.axes = Axes(survey, paths, declared_kinds, self.label)
         counts = self.axes.conformers
@@ -106,7 +129,7 @@ class _Choice:
             if path in keys and keys[path].problem:
                 raise SourceError(
                     f"{path!r} in {self.label} cannot be read: {keys[path].problem}. Leave it out "
-                    "of keys=."
+                    f"of keys=.{_images_advice(str(keys[path].problem))}"
                 )
             if path not in keys or not keys[path].forms:
                 raise SourceError(
@@ -115,7 +138,6 @@ class _Choice:
                 )
         if asked:
             return dict(asked)
-        _check_depth(self.survey)
         paths: dict[str, str] = {}
         for path, key in sorted(keys.items()):
             if key.problem or not key.forms:
@@ -124,12 +146,44 @@ class _Choice:
                 raise collision(variable_name(path), paths[variable_name(path)], path)
         return paths
 
+    def _check_images(self, paths: dict[str, str]) -> None:
+        known = {*paths, *map(variable_name, paths.values())}
+        for name in self.options.images or ():
+            if name not in known:
+                raise SourceError(
+                    f"images= names {name!r}, which is not among the keys read from {self.label}: "
+                    f"{sorted({*paths, *self.keys} & {*paths, *self.survey.keys})[:100]}."
+                )
+
+    def _evident_kinds(
+        self, paths: dict[str, str], declared: dict[str, AxisKind]
+    ) -> dict[str, AxisKind]:
+        """The kinds of images, which their shapes decide."""
+        kinds = {}
+        for name, path in paths.items():
+            if not (key := self.survey.keys[path]).is_image:
+                continue
+            is_several = any(len(form.shape) > 1 for form in key.forms)
+            kind = kinds[path] = AxisKind.SYSTEM if is_several else AxisKind.RECORD
+            if declared.get(path, kind) != kind:
+                raise SourceError(
+                    f"{name!r} in {self.label} holds one image for each "
+                    f"{'step' if is_several else 'record'}, and a sample has one, so it cannot be "
+                    f"{declared[path]}. Give kinds= as a mapping that leaves it out."
+                )
+        return kinds
+
     def _declared_kinds(self, paths: dict[str, str]) -> dict[str, AxisKind]:
         """The kinds that the user gave, by path."""
         kinds, keys = self.options.kinds or {}, self.survey.keys
         if isinstance(kinds, str):
-            # A scalar has no axes to explain.
-            arrays = {path for path in paths.values() if any(f.shape for f in keys[path].forms)}
+            # A scalar has no axes to explain, and nor has one image, or a record's attr.
+            arrays = {
+                path
+                for path in paths.values()
+                if any(len(form.shape) > keys[path].is_image for form in keys[path].forms)
+                and not (self.options.record and keys[path].is_attr)
+            }
             return {p: AxisKind(kinds) if p in arrays else AxisKind.RECORD for p in paths.values()}
         for name in kinds:
             if paths.get(name, name) not in keys:
@@ -234,22 +288,6 @@ class _Choice:
         )
 
 
-def _check_depth(survey: Survey) -> None:
-    """Refuse to take the parent of the records for a record, as a forgotten `group` would."""
-    if any(key.records > 1 for key in survey.keys.values()):
-        return
-    nested: set[int] = set()
-    direct: set[int] = set()
-    for key in survey.keys.values():
-        if key.entries and not key.is_attr:
-            (nested if b"/" in key.path else direct).add(key.entries[0])
-    for record in sorted(nested - direct)[:1]:
-        raise SourceError(
-            f"The {survey.where(record)} holds only groups. If those are the records, pass "
-            f"group={name_text(survey.groups[record])!r}. If not, list the keys= to read."
-        )
-
-
 def _check_names(variables: Sequence[Variable]) -> None:
     taken = {RECORD: "the names of the records", SAMPLE: "a dimension"}
     for variable in variables:
@@ -262,44 +300,3 @@ def _check_names(variables: Sequence[Variable]) -> None:
         if variable.name in taken:
             raise collision(variable.name, taken[variable.name], path)
         taken[variable.name] = path
-
-
-def samples_with(table: Table, name: str, tests: Sequence[Callable[[Array], Mask]]) -> Mask:
-    """For each test and each sample, whether any of the sample's values passes the test."""
-    column, dim = table.fields[name].column, table.ragged_dim(name)
-    ragged = table.ragged[dim] if dim else None
-    longest = max((int(slab.max()) for _, slab in ragged.count.slabs()), default=1) if ragged else 1
-    step = max(1, SLAB_BYTES // max(8, longest * column.row_bytes))
-    found = np.zeros((len(tests), len(table)), bool)
-    with progress(f"Checking {name}", len(table), unit=" samples") as advance:
-        for low in range(0, len(table), step):
-            high = min(low + step, len(table))
-            starts = ragged.start.read(low, high) if ragged else np.arange(low, high)
-            stops = starts + (ragged.count.read(low, high) if ragged else 1)
-            values = column.read(int(starts[0]), int(stops[-1]))
-            for row, test in zip(found, tests, strict=True):
-                hits = offsets_of(test(values).sum(axis=tuple(range(1, values.ndim))))
-                row[low:high] = hits[stops - starts[0]] > hits[starts - starts[0]]
-            advance(high - low)
-    return found
-
-
-def fits_elements(table: Table, name: str, rules: list[list[int]]) -> Mask:
-    """Whether each sample's atomic numbers fit any rule of an element filter."""
-    numbers = sorted({abs(number) for rule in rules for number in rule})
-    tests = [functools.partial(operator.eq, number) for number in numbers]
-    has = dict(zip(numbers, samples_with(table, name, tests), strict=True))
-    fits = np.zeros(len(table), bool)
-    for rule in rules:
-        fits |= np.all([has[abs(number)] == (number > 0) for number in rule], axis=0)
-    return fits
-
-
-def kept_runs(runs: ConformerRuns, keep: Mask) -> ConformerRuns:
-    """The runs that are left of some, given whether each of their samples stays."""
-    bounds = offsets_of(runs.length)
-    edges = np.union1d(bounds, np.flatnonzero(keep[1:] != keep[:-1]) + 1)
-    starts, lengths = edges[:-1], np.diff(edges)
-    starts, lengths = starts[keep[starts]], lengths[keep[starts]]
-    old = np.searchsorted(bounds, starts, "right") - 1
-    return ConformerRuns(runs.record[old], runs.first[old] + starts - bounds[old], lengths)

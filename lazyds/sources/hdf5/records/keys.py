@@ -10,8 +10,11 @@ from lazyds.model.runs import Rows
 from lazyds.sources.hdf5.records.options import AxisKind
 from lazyds.sources.hdf5.types import Leaf, leaves, value_dtype
 
-# In place of a byte offset: the values are a dataset that h5py must read, or a group's attr.
-IN_DATASET, IN_ATTR = -1, -2
+# In place of a byte offset: the values are a dataset that h5py must read, an attr, or such a
+# dataset that is itself the record.
+IN_DATASET, IN_ATTR, IN_RECORD = -1, -2, -3
+# The key of a record that is one dataset.
+LONE_KEY = b"data"
 # In place of a size that is not known, as in a record that lacks the key.
 UNKNOWN = -1
 # The names by which untagged files tell which key holds the elements.
@@ -32,11 +35,16 @@ TAGS = {
 
 
 class Form(NamedTuple):
-    """What one record's array looks like. Most records share theirs with many others."""
+    """What one record's array looks like. Most records share theirs with many others.
+
+    Attributes:
+        lengths: The size of each image file, where they are of variable length.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     units: str | None
+    lengths: Rows | None = None
 
 
 @dataclass
@@ -47,6 +55,9 @@ class Key:
         tag: The kind that the file declares, if it does.
         problem: Why the values cannot be read, if they cannot.
         entries: Four numbers for each record that has the key: see `KeyPlaces`.
+        inherited: Two for each that has it from a group above: the record, and that group's place
+            in `Survey.holders`.
+        is_image: Whether it holds image files. Its forms then describe their bytes.
     """
 
     path: bytes
@@ -55,6 +66,8 @@ class Key:
     problem: str | None = None
     forms: list[Form] = field(default_factory=list)
     entries: "array[int]" = field(default_factory=lambda: array("q"))
+    inherited: "array[int]" = field(default_factory=lambda: array("q"))
+    is_image: bool = False
 
     @property
     def records(self) -> int:
@@ -63,8 +76,8 @@ class Key:
 
     @property
     def is_attr(self) -> bool:
-        """Whether the first record that has the key has it as an attr of its group."""
-        return self.entries[2] == IN_ATTR
+        """Whether the key is an attr in every record that has it."""
+        return set(self.entries[2::4]) == {IN_ATTR}
 
     def by_record(self, records: int) -> "KeyPlaces":
         """The entries, with `UNKNOWN` for the records that have none."""
@@ -94,7 +107,7 @@ class KeyPlaces(NamedTuple):
 
     Attributes:
         form: Its place in `Key.forms`.
-        offset: The first byte of the dataset in the file, `IN_DATASET` or `IN_ATTR`.
+        offset: The first byte of the dataset in the file, or one of the `IN_` values.
         skip: How many of the dataset's elements are other records', and come first.
     """
 

@@ -210,7 +210,7 @@ class Axes:
         )
 
     def shape(self, path: str, record: int) -> tuple[int, ...]:
-        """The shape of a key in one record."""
+        """The shape of a key in one record, without the bytes of an image."""
         key = self.survey.keys[path]
         shape: tuple[int, ...] = key.forms[key.by_record(len(self.survey)).form[record]].shape
-        return shape
+        return shape[:-1] if key.is_image and shape != (0,) else shape

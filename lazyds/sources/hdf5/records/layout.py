@@ -1,6 +1,7 @@
 """The index itself: some arrays and their description, and the table that they stand for.
 
-Its size goes by the number of records, however many conformers they have.
+Its size goes by the number of records, however many conformers they have. Only images of
+variable length are listed one by one.
 """
 
 import functools
@@ -12,7 +13,7 @@ import numpy as np
 
 from lazyds.model.arrays import PackedTextColumn, pack_text
 from lazyds.model.column import TEXT, Array, Column
-from lazyds.model.runs import Rows, offsets_of
+from lazyds.model.runs import Rows, expand_runs, offsets_of
 from lazyds.model.table import RECORD, SAMPLE, Field, Ragged, Table
 from lazyds.sources.hdf5.records.columns import (
     HeldArray,
@@ -47,26 +48,29 @@ def lay_out(
     records, owners = np.unique(runs.record, return_inverse=True)
     whole = ConformerRuns(records, np.zeros_like(records), np.ones_like(records))
 
-    def stepped(first: Rows, step: Rows | int) -> Array:
+    def stepped(first: Rows, step: Rows | int, lengths: Rows = runs.length) -> Array:
         table = np.zeros((3, len(first) + 1), np.int64)
-        table[0], table[1, :-1], table[2, :-1] = offsets_of(runs.length), first, step
+        table[0], table[1, :-1], table[2, :-1] = offsets_of(lengths), first, step
         return table
 
     arrays: dict[str, Array] = {"owners": stepped(owners, 0)}
     arrays["name_bytes"], arrays["name_bounds"] = pack_text(survey.names[each] for each in records)
-    arrays["group_bytes"] = np.frombuffer(b"".join(survey.groups), np.uint8)
-    arrays["group_bounds"] = offsets_of(np.fromiter(map(len, survey.groups), np.int64))
+    groups = survey.groups + survey.holders
+    arrays["group_bytes"] = np.frombuffer(b"".join(groups), np.uint8)
+    arrays["group_bounds"] = offsets_of(np.fromiter(map(len, groups), np.int64))
     described: list[dict[str, Any]] = []
     ragged: list[str] = []
     for number, variable in enumerate(variables):
-        pieces, stored = _pieces(survey, variable, runs if variable.has_conformers else whole)
+        own, rows = _sized_runs(survey, variable, runs if variable.has_conformers else whole)
+        pieces, stored = _pieces(survey, variable, own, rows)
         arrays[f"pieces_{number}"] = pieces
         if variable.dim and variable.dim not in ragged:
-            starts, rows = pieces[0, :-1], variable.rows[runs.record]
-            arrays[f"start_{len(ragged)}"] = (
-                stepped(starts, rows) if variable.has_conformers else stepped(starts[owners], 0)
+            starts = pieces[0, :-1]
+            arrays[f"start_{len(ragged)}"], arrays[f"count_{len(ragged)}"] = (
+                (stepped(starts, rows, own.length), stepped(rows, 0, own.length))
+                if variable.has_conformers
+                else (stepped(starts[owners], 0), stepped(rows[owners], 0))
             )
-            arrays[f"count_{len(ragged)}"] = stepped(rows, 0)
             ragged.append(variable.dim)
         leaf = variable.leaf
         described.append(
@@ -80,25 +84,47 @@ def lay_out(
                 "path": variable.key.path.hex(),
                 "field": leaf.field,
                 "stored": stored,
+                "is_image": variable.key.is_image,
                 "row_elements": math.prod(variable.row_shape),
             }
         )
     return {"variables": described, "ragged": ragged}, arrays
 
 
-def _pieces(survey: Survey, variable: Variable, runs: ConformerRuns) -> tuple[Array, list[str]]:
+def _sized_runs(
+    survey: Survey, variable: Variable, runs: ConformerRuns
+) -> tuple[ConformerRuns, Rows]:
+    """Runs whose conformers have equally many rows, and how many. Images may each be a run."""
+    forms, rows = variable.key.forms, variable.rows[runs.record]
+    if all(form.lengths is None for form in forms):
+        return runs, rows
+    numbers = variable.key.by_record(len(survey)).form[runs.record]
+    sizes = [
+        np.full(length, width) if (own := forms[number].lengths) is None else own[at : at + length]
+        for number, width, at, length in zip(numbers, rows, runs.first, runs.length, strict=True)
+    ]
+    records = np.repeat(runs.record, runs.length)
+    singles = ConformerRuns(records, expand_runs(runs.first, runs.length), np.ones_like(records))
+    return singles, np.concatenate(sizes)
+
+
+def _pieces(
+    survey: Survey, variable: Variable, runs: ConformerRuns, rows: Rows
+) -> tuple[Array, list[str]]:
     """What `RecordColumn` reads: a table with a piece for each run, and its dtypes in order."""
     key, records = variable.key, runs.record
-    entries, rows = key.by_record(len(survey)), variable.rows[records]
+    entries, groups = key.by_record(len(survey)), np.arange(len(survey))
+    heirs, holders = np.array(key.inherited, np.int64).reshape(-1, 2).T
+    groups[heirs] = len(survey) + holders
     stored, numbers = np.unique([form.dtype.str for form in key.forms], return_inverse=True)
     table = np.zeros((6, len(records) + 1), np.int64)
     table[0] = offsets_of(runs.length * rows)
     table[1:, :-1] = (
         np.array(survey.file_of)[records],
-        records,
+        groups[records],
         entries.offset[records],
         numbers[entries.form[records]],
-        entries.skip[records] + runs.first * rows * math.prod(variable.row_shape),
+        entries.skip[records] + runs.first * variable.rows[records] * math.prod(variable.row_shape),
     )
     return table, stored.tolist()
 
@@ -117,6 +143,7 @@ def table_of(
             each["row_elements"],
             held("group_bytes"),
             held("group_bounds"),
+            each.get("is_image", False),
         )
         dtype = TEXT if each["dtype"] == "text" else np.dtype(each["dtype"])
         pieces, row_shape = held(f"pieces_{number}"), tuple(each["row_shape"])

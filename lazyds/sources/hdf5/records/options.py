@@ -12,6 +12,7 @@ from lazyds.sources.options import check_choice
 Kinds: TypeAlias = str | Mapping[str, str] | None
 Elements: TypeAlias = Sequence[Sequence[int]] | None
 
+EACH_FILE = "."
 _HEAVIEST_ELEMENT = 118
 
 
@@ -36,6 +37,8 @@ class RecordOptions:
     Attributes:
         keys: The path within a record of each variable, or `None` for all.
         group: The group that holds the records, without a slash at either end.
+        record: The pattern of a record's path below `group`, likewise, or `EACH_FILE`.
+        images: The keys that hold image files, spelled as the names of variables.
     """
 
     keys: dict[str, str] | None
@@ -44,6 +47,8 @@ class RecordOptions:
     on_missing: str
     on_nan: str
     elements: list[list[int]]
+    record: str | None = None
+    images: list[str] | None = None
 
     def __post_init__(self) -> None:
         check_choice("on_missing", self.on_missing, ("raise", "skip", "drop_key"))
@@ -51,6 +56,19 @@ class RecordOptions:
         if self.kinds is not None:
             for kind in self.kinds.values() if isinstance(self.kinds, dict) else [self.kinds]:
                 check_choice("A kind", kind, [each.value for each in AxisKind])
+
+
+def record_pattern(record: object) -> str | None:
+    """A pattern for records in one form, so that equal patterns share a cache."""
+    if record is None:
+        return None
+    parts = [part for part in record.split("/") if part] if isinstance(record, str) else []
+    if not parts or {"**", ".."} & set(parts):
+        raise SourceError(
+            "record must be a pattern with one part for each level below group=, such as '*', "
+            f"'*/*' or 'demo_*', or '.' for each file, not {record!r}."
+        )
+    return "/".join(part for part in parts if part != EACH_FILE) or EACH_FILE
 
 
 def element_rules(elements: Iterable[Iterable[int]] | None) -> list[list[int]]:

@@ -1,23 +1,32 @@
 """The `Records` source."""
 
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, asdict, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, replace
 from functools import partial
 from typing import Any, Literal
 
+from lazyds.digests import digest_json
 from lazyds.errors import warn
 from lazyds.fetch.locate import Checksums, Paths, freeze_paths
 from lazyds.fetch.workspace import Workspace
 from lazyds.fingerprint.released_names import released_fields
 from lazyds.model.attrs import join_attrs
 from lazyds.model.table import Table
-from lazyds.source_protocol import Identity
+from lazyds.source_protocol import Identity, Review
 from lazyds.sources.hdf5.attrs import read_attrs
 from lazyds.sources.hdf5.handles import find_files, opened
-from lazyds.sources.hdf5.names import Keys, paths_by_name
+from lazyds.sources.hdf5.names import Keys, paths_by_name, variable_name
 from lazyds.sources.hdf5.records import index
+from lazyds.sources.hdf5.records.doubts import doubts_about
 from lazyds.sources.hdf5.records.layout import table_of
-from lazyds.sources.hdf5.records.options import Elements, Kinds, RecordOptions, element_rules
+from lazyds.sources.hdf5.records.options import (
+    Elements,
+    Kinds,
+    RecordOptions,
+    element_rules,
+    record_pattern,
+)
+from lazyds.sources.hdf5.records.pattern_walk import file_names
 from lazyds.sources.options import freeze_options, frozen_names, group_path, source_class
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.storage.local import LocalFile
@@ -25,7 +34,7 @@ from lazyds.storage.local import LocalFile
 
 @source_class
 class Records:
-    """HDF5 files with one group per record, such as a molecule or an episode.
+    """HDF5 files with one group, dataset or file per record, such as a molecule or an episode.
 
     A sample is one conformer or step, or a whole record where there are none. The variable
     `record` names its record. Values whose length varies are ragged.
@@ -44,6 +53,10 @@ class Records:
         on_nan: Where a conformer holds a NaN: `"keep"` it, `"skip"` it, or `"raise"`.
         elements: Keep the records that fit any of these tuples of atomic numbers. A record fits
             if it has every positive number's element, and no negative number's.
+        record: A pattern for what one record is, below `group`: `"*/*"` two levels down, or `"."`
+            for each file. A lone dataset may be one, and is the key `data`. Names then start with
+            the file's, and the scalars and attrs of the groups above a record are its keys too.
+        images: The keys that hold image files, as variable-length, padded or `S<n>` bytes.
     """
 
     path: Paths
@@ -56,10 +69,13 @@ class Records:
     on_missing: Literal["raise", "skip", "drop_key"] = "raise"
     on_nan: Literal["keep", "skip", "raise"] = "keep"
     elements: Elements = None
+    record: str | None = None
+    images: str | Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         keys, rules = frozen_names("keys", self.keys), element_rules(self.elements)
-        freeze_options(self, path=freeze_paths(self.path), keys=keys, elements=rules or None)
+        path, images = freeze_paths(self.path), frozen_names("images", self.images)
+        freeze_options(self, path=path, keys=keys, elements=rules or None, images=images)
         self._options()
 
     def identify(self, workspace: Workspace) -> Identity:
@@ -69,19 +85,26 @@ class Records:
         keys = options.pop("keys")
         if keys and all(name == path for name, path in keys.items()):
             keys = list(keys)
+        if self.record is not None:
+            options["file_names"] = digest_json(file_names(files))
         return Identity(files[0].stem, [workspace.digest(file) for file in files], keys, options)
 
     def read(self, workspace: Workspace) -> Table:
         """Give the samples lazily. The first call for some files and options indexes them."""
         found = find_files(workspace, self.path, self.checksum, self.unpacked_checksum)
         files, options = [workspace.fetch(file) for file in found], self._options()
-        key = [index.FORMAT, [file.stamp for file in files], asdict(options)]
-        save = partial(index.build, files, options)
+        names = file_names(found) if options.record else []
+        key = [index.FORMAT, [file.stamp for file in files], released_fields(options), *names]
+        save = partial(index.build, files, names, options)
         saved = SavedIndex.made(workspace, "index", found[0].stem, key, save)
         table = table_of(saved.facts, saved.column, files)
         if report := index.describe_dropped(table.attrs):
             warn(f"{index.label_of(files)}: {report}")
         return replace(table, attrs={**_file_attrs(files, options.group), **table.attrs})
+
+    def _review(self, table: Table, workspace: Workspace) -> Review:
+        files = workspace.find(self.path, self.checksum, self.unpacked_checksum)
+        return Review(list(doubts_about(table, self._options(), index.label_of(files), len(files))))
 
     def _options(self) -> RecordOptions:
         kinds = dict(self.kinds) or None if isinstance(self.kinds, Mapping) else self.kinds
@@ -89,7 +112,11 @@ class Records:
         rules = element_rules(self.elements)
         paths = paths_by_name(self.keys)
         keys = paths and {name: path.strip("/") for name, path in paths.items()}
-        return RecordOptions(keys, group, kinds, self.on_missing, self.on_nan, rules)
+        record = record_pattern(self.record)
+        images = sorted(set(map(variable_name, self.images or ()))) or None
+        return RecordOptions(
+            keys, group, kinds, self.on_missing, self.on_nan, rules, record, images
+        )
 
 
 def _file_attrs(files: list[LocalFile], group: str) -> dict[str, Any]:

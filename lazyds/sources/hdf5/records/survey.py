@@ -6,7 +6,7 @@ A file can have millions of datasets, so this uses h5py's low-level calls, and a
 import itertools
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,17 +18,19 @@ from lazyds.errors import SourceError
 from lazyds.progress import progress
 from lazyds.sources.hdf5.attrs import read_attrs
 from lazyds.sources.hdf5.handles import opened, unreadable
-from lazyds.sources.hdf5.names import name_text
+from lazyds.sources.hdf5.names import name_text, variable_name
 from lazyds.sources.hdf5.records.groups import (
     GroupOpener,
     attr_names,
     link_names,
     small_metadata_cache,
 )
+from lazyds.sources.hdf5.records.images import image_form
 from lazyds.sources.hdf5.records.keys import (
     ATOMIC_NUMBERS,
     IN_ATTR,
     IN_DATASET,
+    LONE_KEY,
     TAGS,
     UNKNOWN,
     Form,
@@ -43,7 +45,7 @@ from lazyds.storage.local import LocalFile
 _COUNT, _GROUPED = b"n_configs", b"grouped_n_configs"
 _BOOKKEEPING = (_COUNT, _GROUPED, b"grouped_names", b"grouped_indices")
 _NUMBERS = tuple(name.encode() for name in ATOMIC_NUMBERS)
-_UNITS = (b"u", b"units", b"unit")
+UNITS = (b"u", b"units", b"unit")
 # What all the records of a file may declare and never have written.
 _HOLLOW_BYTES = 1 << 32
 
@@ -56,6 +58,8 @@ class Survey:
         groups: The path of each record's group. Records in modelforge's grouped layout share one.
         counts: The number of conformers that each record declares, or `UNKNOWN`.
         strays: The arrays that lie beside the records, and are in none.
+        holders: The paths of the groups above the records, whose scalars and attrs they inherit.
+        lone: The records that are one dataset.
     """
 
     files: Sequence[LocalFile]
@@ -65,6 +69,8 @@ class Survey:
     counts: "array[int]" = field(default_factory=lambda: array("q"))
     keys: dict[str, Key] = field(default_factory=dict)
     strays: list[str] = field(default_factory=list)
+    holders: list[bytes] = field(default_factory=list)
+    lone: "array[int]" = field(default_factory=lambda: array("q"))
 
     def __len__(self) -> int:
         return len(self.names)
@@ -77,27 +83,31 @@ class Survey:
         """All the keys of one record, asked for or not."""
         file, at = self.files[self.file_of[record]], self.groups[record]
         with opened(file) as handle:
-            paths = [
-                path for path, _ in GroupOpener(handle, file.label).all(handle[at].id, at + b"/")
-            ]
+            own = handle[at or b"/"].id
+            found = GroupOpener(handle, file.label).all(own, at + b"/")
+            paths = [LONE_KEY] if record in self.lone else [path for path, _ in found]
+            paths += attr_names(own)
+        paths += [key.path for key in self.keys.values() if record in key.inherited[::2]]
         return [name_text(path) for path in paths if path not in _BOOKKEEPING]
 
 
-def survey_files(files: Sequence[LocalFile], options: RecordOptions) -> Survey:
+def survey_files(
+    files: Sequence[LocalFile], options: RecordOptions, walk: "Callable[..., RecordWalk]"
+) -> Survey:
     """Walk the records of each file in the order of their names."""
     survey = Survey(files)
     for number, file in enumerate(files):
         with opened(file) as handle:
             try:
-                _RecordWalk(survey, number, handle, options).run()
+                walk(survey, number, handle, options).run()
             except KeyError as error:
                 # What h5py raises for a damaged header.
                 raise unreadable(file, error) from error
     return survey
 
 
-class _RecordWalk:
-    """The pass over one file."""
+class RecordWalk:
+    """The pass over one file, whose records are the groups in one group."""
 
     def __init__(
         self, survey: Survey, number: int, handle: h5py.File, options: RecordOptions
@@ -108,6 +118,8 @@ class _RecordWalk:
         self.members = GroupOpener(handle, self.label)
         self.parent = options.group
         self.wanted = options.keys and {path.encode() for path in options.keys.values()}
+        renamed = options.keys or {}
+        self.images = {variable_name(renamed.get(name, name)) for name in options.images or ()}
         self.userblock = handle.userblock_size
         self.keys: dict[bytes, Key] = {}
         self.forms: dict[object, int] = {}
@@ -116,14 +128,20 @@ class _RecordWalk:
         self.text_type = h5t.py_create(self.text.dtype)
         self.count, self.scalar = np.empty((), np.int64), h5s.create(h5s.SCALAR)
 
-    def run(self) -> None:
+    def parent_group(self) -> h5py.Group:
         parent = self.handle.get(self.parent or "/")
         if not isinstance(parent, h5py.Group):
             raise SourceError(
                 f"{self.label} has no group {self.parent!r}. Its root holds "
                 f"{list(itertools.islice(self.handle, 10))}."
+                + " A pattern goes in record=, such as record='*/*'."
+                * ("*" in self.parent)
             )
         self.members.expect_here(parent.id, self.parent.encode())
+        return parent
+
+    def run(self) -> None:
+        parent = self.parent_group()
         names, before = link_names(parent.id), len(self.survey)
         prefix = f"/{self.parent}/".encode() if self.parent else b"/"
         with (
@@ -139,8 +157,10 @@ class _RecordWalk:
                 advance(1)
         if len(self.survey) == before:
             raise SourceError(
-                f"{self.label} has no groups in {prefix.decode()!r}, so no records. Name the group "
-                "that holds them with group=, or read arrays that share an axis with lazyds.HDF5."
+                f"{self.label} has no groups in {prefix.decode()!r}, so no records. Pass "
+                "record='*' if each dataset there is a record, or record='.' if each file is one. "
+                "Else name the group that holds them with group=, or read arrays that share an "
+                "axis with lazyds.HDF5."
             )
 
     def group(self, group: h5g.GroupID, path: bytes, name: str) -> None:
@@ -190,7 +210,7 @@ class _RecordWalk:
     ) -> None:
         if form is None:
             return
-        token = (key.path, form.shape, id(form.dtype), form.units)
+        token = (key.path, form.shape, id(form.dtype), form.units, id(form.lengths))
         if (number := self.forms.get(token)) is None:
             number = self.forms[token] = len(key.forms)
             key.forms.append(form)
@@ -199,6 +219,8 @@ class _RecordWalk:
     def describe(self, path: bytes, member: Any, at: bytes) -> tuple[Key, Form | None, int]:
         """A dataset's or an attr's key, form and offset. One that holds nothing has no form."""
         key = self.keys.get(path) or self.first_sight(path, member)
+        if key.is_image:
+            return key, *self.describe_images(path, member, at)
         try:
             dtype, is_plain = self.dtype(member.get_type())
         except (TypeError, ValueError) as error:
@@ -211,13 +233,33 @@ class _RecordWalk:
         if self.wanted and path not in self.wanted and path not in _NUMBERS:
             return key, Form(shape, dtype, None), IN_DATASET
         self.declare(declared_bytes(shape, dtype.itemsize), at, path)
-        offset = member.get_offset()
+        offset = self.offset(member, at + b"/" + path)
+        return key, Form(shape, dtype, self.units(member)), offset if is_plain else IN_DATASET
+
+    def describe_images(self, path: bytes, member: Any, at: bytes) -> tuple[Form | None, int]:
+        if member.shape is None:
+            return None, IN_DATASET
+        offset = IN_ATTR
+        try:
+            if isinstance(member, h5d.DatasetID):
+                self.declare(declared_bytes(member.shape, member.dtype.itemsize), at, path)
+                offset = self.offset(member, at + b"/" + path)
+            form = image_form(member)
+        except TypeError as error:
+            raise SourceError(
+                f"{name_text(path)!r} of {name_text(at) or '/'} in {self.label} holds no image "
+                f"files: {error}. Leave it out of images=, which pixels do not need."
+            ) from None
+        return form, offset if form.lengths is None else IN_DATASET
+
+    def offset(self, dataset: h5d.DatasetID, path: bytes) -> int:
+        offset: int | None = dataset.get_offset()
         # Behind a user block, HDF5 gives the block's last byte for data that was never written.
         if offset is None or offset < self.userblock:
-            offset, storage = IN_DATASET, member.get_create_plist()
+            offset, storage = IN_DATASET, dataset.get_create_plist()
             if storage.get_layout() == h5d.VIRTUAL or storage.get_external_count():
-                raise self.members.elsewhere(at + b"/" + path)
-        return key, Form(shape, dtype, self.units(member)), offset if is_plain else IN_DATASET
+                raise self.members.elsewhere(path)
+        return offset
 
     def first_sight(self, path: bytes, member: Any) -> Key:
         """A key when it first turns up in this file, which is when its tags are read."""
@@ -229,7 +271,7 @@ class _RecordWalk:
                 f"{name_text(path)!r} is tagged {tag} in {self.label}, but {key.tag} in an earlier "
                 "file. Open the files apart."
             )
-        key.tag = key.tag or tag
+        key.tag, key.is_image = key.tag or tag, variable_name(path) in self.images
         key.property_type = key.property_type or (about if isinstance(about, str) else None)
         return key
 
@@ -244,7 +286,7 @@ class _RecordWalk:
         return self.types[encoded]
 
     def units(self, dataset: h5d.DatasetID) -> str | None:
-        for name in _UNITS:
+        for name in UNITS:
             if h5a.exists(dataset, name):
                 try:
                     h5a.open(dataset, name).read(self.text, self.text_type)
@@ -281,7 +323,8 @@ class _RecordWalk:
             skip, inner = 0, form.shape[1:]
             for record, count in zip(records, counts, strict=True):
                 shape = (count, *inner) if joined else inner
-                self.add_entry(record, key, form._replace(shape=shape), offset, skip)
+                lengths = None if form.lengths is None else form.lengths[skip // inner[0] :]
+                self.add_entry(record, key, Form(shape, *form[1:3], lengths), offset, skip)
                 skip += math.prod(shape)
 
     def mispacked(self, path: bytes, what: bytes) -> SourceError:

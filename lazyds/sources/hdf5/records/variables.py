@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from lazyds.errors import SourceError
+from lazyds.imaging.decode import ImageDecoder
 from lazyds.model.column import TEXT
 from lazyds.model.runs import Rows
 from lazyds.sources.hdf5.records.keys import Form, Key, plain_leaves
@@ -46,7 +47,7 @@ def key_variables(axes: Axes, path: str, name: str, kept: Rows) -> Iterator[Vari
     examples = sorted(zip(kept[first].tolist(), used.tolist(), strict=True))
     forms = [(axes.survey.where(record), key.forms[form]) for record, form in examples]
     if path not in axes.sizes:
-        shapes = {len(form.shape): form.shape for form in key.forms}
+        shapes = {len(form.shape): form.shape[: -1 if key.is_image else None] for form in key.forms}
         raise SourceError(
             f"{name!r} has different numbers of axes in the records of {axes.label}: "
             f"{list(shapes.values())}. Mend the records, or leave it out with keys=."
@@ -54,7 +55,7 @@ def key_variables(axes: Axes, path: str, name: str, kept: Rows) -> Iterator[Vari
     kind = axes.kind(path, name)
     _check_counts(axes, path, name, kind, kept)
     inner = axes.sizes[path][:, int(kind.has_conformers) :]
-    ragged = _ragged_axes(axes, path, name, kind, inner[kept], kept)
+    ragged = 1 if key.is_image else _ragged_axes(axes, path, name, kind, inner[kept], kept)
     rows = inner[:, :ragged].clip(0).prod(axis=1)
     # Where every kept record is empty, only the others know the shape of a row.
     sizes = [inner[kept, axis].max() for axis in range(ragged, inner.shape[1])]
@@ -66,6 +67,8 @@ def key_variables(axes: Axes, path: str, name: str, kept: Rows) -> Iterator[Vari
     which = "units_where_stated" if 0 < len(stated) < len(forms) else "units"
     attrs = {which: _units(name, stated or forms), "property_type": key.property_type}
     attrs = {attr: value for attr, value in attrs.items() if value is not None}
+    if key.is_image:
+        attrs |= ImageDecoder("RGB", False).attrs()
     dim = _dimension(axes, name, kind, ragged, inner[kept], kept)
     for leaf in _promoted(name, forms):
         # SPICE wraps each SMILES string in a list of one.

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import lazyds
 from lazyds import LazydsWarning, SourceError
-from lazyds.sources.hdf5.records import index as filters
+from lazyds.sources.hdf5.records import filters
 from tests.sources.hdf5.records.files import (
     Stored,
     assert_samples,
