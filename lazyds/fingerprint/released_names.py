@@ -19,7 +19,8 @@ RELEASED = {
     "keys group kinds on_missing on_nan elements",
     "lazyds.sources.hdf5.arrays.source.HDF5": "lazyds.sources.hdf5.source.HDF5 "
     "path keys group checksum unpacked_checksum",
-    "lazyds.sources.hdf5.records.source.Records": "lazyds.sources.records.source.Records",
+    "lazyds.sources.hdf5.records.source.Records": "lazyds.sources.records.source.Records "
+    "path keys group checksum unpacked_checksum kinds on_missing on_nan elements",
     "lazyds.source_protocol.Identity": "lazyds.model.source.Identity name files keys options",
     "lazyds.source_protocol": "lazyds.model.source",
     "lazyds.torch.augment.steps": "lazyds.torch.augment",
