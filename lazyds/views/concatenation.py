@@ -15,19 +15,22 @@ from lazyds.model.runs import offsets_of
 from lazyds.model.table import CACHE_ATTRS, Field, Ragged, Table, make_origin
 from lazyds.model.views import JoinedStartsColumn, JoinedView, join_flat
 from lazyds.views.legends import check_legends
+from lazyds.views.relabelling import with_union_of_classes
 
 # Equal numbers mean different things in datasets that differ in one of these attrs.
 _MEANING = {"class_to_index", "units", "u", "_FillValue", "missing_value"}
 _MEANING |= {"encoded", "mode", "exif_orientation"}
 
 
-def concat_tables(tables: list[Table]) -> Table:
+def concat_tables(tables: list[Table], *, relabel: bool = False) -> Table:
     """The table of all the samples of some tables that are alike."""
     first = tables[0]
     for number, table in enumerate(tables):
         len(table)
         _check_alike(first, table, number)
-    items = first.item_names()
+    if relabel:
+        tables = with_union_of_classes(tables)
+    first, items = tables[0], first.item_names()
     fields = {}
     for name, each in first.fields.items():
         parts = [table.fields[name] for table in tables]
@@ -71,10 +74,14 @@ def _common(all_attrs: Sequence[dict[str, Any]], whose: str) -> dict[str, Any]:
     common, differing = join_attrs(all_attrs)
     for name in differing:
         if name in _MEANING or is_packing(name, all_attrs):
+            remedy = (
+                "Pass classes='union' to relabel them by name, or open images with one class_map."
+                if name == "class_to_index"
+                else "Open images with the same options, and convert other values to one scale."
+            )
             raise DatasetError(
                 f"The datasets differ in the attribute {name!r}{whose}, so equal numbers would "
-                "mean different things. Open images with one class_map, and convert other values "
-                "to one scale."
+                f"mean different things. {remedy}"
             )
     return common
 

@@ -42,7 +42,7 @@ def check_legends(tables: Sequence[Table], labels: Sequence[str] = ()) -> None:
     for attr in _names(all_attrs):
         # A dataset keeps its attrs when the labels that they describe are dropped.
         others = (other for other in first.attrs if other != attr)
-        described = {_label_of(other) for other in others} - {_label_of(attr)}
+        described = {label_of(other) for other in others} - {label_of(attr)}
         if any(_may_be_label(n, each) and n not in described for n, each in fields.items()):
             _check(attr, all_attrs, None, labels)
 
@@ -51,10 +51,20 @@ def _names(all_attrs: Sequence[Mapping[Any, Any]]) -> list[Any]:
     return list(dict.fromkeys(name for attrs in all_attrs for name in attrs))
 
 
-def _label_of(attr: Any) -> str | None:
+def label_of(attr: Any) -> str | None:
     """The variable of a source's class map: `coarse_label` for `coarse_class_to_index`."""
     stem, found, _ = str(attr).partition("class_to_index")
     return f"{stem}label" if found else None
+
+
+def is_class_map(attr: Any, *, on_variable: bool) -> bool:
+    """Whether an attr maps names to numbers in a way that `classes="union"` can rewrite."""
+    return label_of(attr) is not None or (on_variable and attr == "enum")
+
+
+def class_map_in(attrs: Mapping[Any, Any], attr: str) -> Legend | None:
+    """The numbers and names of a class map, however it is stored."""
+    return _legend(attr, attrs, named=True, on_variable=True)
 
 
 def _may_be_label(name: str, field: Field) -> bool:
@@ -86,8 +96,15 @@ def _check(
                     f"{both or f'Datasets {whose} and {number}'} differ in the attribute {attr!r}"
                     f"{f' of {variable!r}' if variable else ''}: {clash}. Renumber the labels so "
                     "that they agree, or delete the attribute if it does not name them."
+                    + ("" if labels else _union_advice(attr, variable))
                 )
         seen[legend] = number
+
+
+def _union_advice(attr: Any, variable: str | None) -> str:
+    if is_class_map(attr, on_variable=variable is not None):
+        return " concat(..., classes='union') renumbers them by name."
+    return " With a 'class_to_index' in its place, concat(..., classes='union') renumbers them."
 
 
 def _legend(attr: Any, attrs: Mapping[Any, Any], named: bool, on_variable: bool) -> Legend | None:
