@@ -40,7 +40,7 @@ RELEASED = {
     "lazyds.api.frechet_distance": "lazyds.statistics.results",
     "lazyds.torch.map_dataset.MapDataset": "lazyds.torch.mapstyle.MapDataset",
     "lazyds.torch.stream.dataset.StreamDataset": "lazyds.torch.stream.StreamDataset",
-    "lazyds.torch.stream.order.balanced_weights": "lazyds.torch.sampling.balanced_weights",
+    "lazyds.torch.stream.weights.balanced_weights": "lazyds.torch.sampling.balanced_weights",
 }
 
 

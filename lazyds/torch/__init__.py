@@ -21,7 +21,7 @@ from lazyds.torch.collation import collate
 from lazyds.torch.map_dataset import MapDataset
 from lazyds.torch.stream.dataset import StreamDataset
 from lazyds.torch.stream.loader import StreamLoader
-from lazyds.torch.stream.order import balanced_weights
+from lazyds.torch.stream.weights import balanced_weights, mix_weights
 
 __all__ = [
     "CenterCrop",
@@ -35,4 +35,5 @@ __all__ = [
     "StreamLoader",
     "balanced_weights",
     "collate",
+    "mix_weights",
 ]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
 # The documentation of `default_collate` gives this mapping as the way to extend it.
@@ -15,6 +16,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from lazyds.errors import DatasetError
 from lazyds.model.batches import companion_names
+from lazyds.model.column import Array
 from lazyds.model.runs import Rows, offsets_of
 from lazyds.threads import cached_property
 
@@ -101,13 +103,13 @@ class Items(UserList[Any]):
             and all(now is then for now, then in zip(item.values(), original, strict=True))
         )
 
-    def batch(self) -> Any:
+    def batch(self, pad: bool = False) -> Any:
         """The items, collated."""
         if self.as_tuple:
             return list(self.values.values())
         batch = dict(self.values)
         for name, counts in self.counts.items():
-            batch.update(_companions(name, counts))
+            batch.update(_padded(name, batch[name], counts) if pad else _companions(name, counts))
         return batch
 
     def _split(self, name: str) -> Sequence[Any]:
@@ -127,7 +129,7 @@ def make_item(values: Mapping[str, Any], ragged: Collection[str]) -> Item:
     return item
 
 
-def collate(items: Sequence[Any], *, ragged: Collection[str] = ()) -> Any:
+def collate(items: Sequence[Any], *, ragged: Collection[str] = (), pad: bool = False) -> Any:
     """Make a batch of items. It is the `collate_fn` for ragged items.
 
     A ragged variable `v` is concatenated, and comes with `v_count`, each sample's number of rows,
@@ -137,28 +139,52 @@ def collate(items: Sequence[Any], *, ragged: Collection[str] = ()) -> Any:
     Args:
         items: What an adapter gave.
         ragged: More keys to treat as ragged, such as ones that a transform adds.
+        pad: Give each ragged `v` as `(batch, longest, ...)`, filled up with zeros or empty text.
+            It comes with `v_count`, and with `v_mask`, which is true for the real rows. A
+            `DataLoader` takes `collate_fn=functools.partial(collate, pad=True)`.
     """
     if isinstance(items, Items) and items.untouched() and not ragged:
-        return items.batch()
+        check_padding(pad, items.counts, items.values)
+        return items.batch(pad)
     first = items[0]
+    names = first if isinstance(first, Mapping) else {}
+    varying = [name for name in names if name in ragged or name in getattr(first, "ragged", ())]
+    check_padding(pad, varying, names)
     if isinstance(first, TupleItem):
         return [_stack(list(values)) for values in zip(*items, strict=True)]
     if not isinstance(first, Mapping):
         return default_collate(list(items))
-    batch, extras = {}, {}
+    batch: dict[str, Any] = {}
+    extras: dict[str, Any] = {}
     for name in first:
         values = [item[name] for item in items]
-        if name in ragged or name in getattr(first, "ragged", ()):
+        if name in varying:
             if not isinstance(values[0], list) and not np.ndim(values[0]):
                 raise DatasetError(
                     f"{name!r} is ragged, but a transform has made it a single value. Give that "
                     "result a key of its own."
                 )
             batch[name] = _concatenate(values)
-            extras.update(_companions(name, np.array([len(each) for each in values], np.int64)))
+            counts = np.array([len(each) for each in values], np.int64)
+            extras.update(_padded(name, batch[name], counts) if pad else _companions(name, counts))
         else:
             batch[name] = _stack(values)
     return batch | extras
+
+
+def check_padding(pad: object, ragged: Collection[str], names: Collection[str]) -> None:
+    """Refuse a `pad` that is no boolean, and a key that a ragged one's mask would overwrite."""
+    if not isinstance(pad, bool | np.bool_):
+        raise DatasetError(
+            f"pad must be True or False, not {pad!r}. Padding is zeros: for another value, use "
+            "masked_fill with the batch's mask."
+        )
+    for name in ragged if pad else ():
+        if (mask := _mask_name(name)) in names:
+            raise DatasetError(
+                f"With pad=True, batches need the name {mask!r} for the mask of the ragged "
+                f"variable {name!r}. Rename {mask!r}, or leave it out of keys."
+            )
 
 
 def _stack(values: list[Any]) -> Any:
@@ -182,6 +208,47 @@ def _concatenate(values: list[Any]) -> Any:
 def _companions(name: str, counts: Rows) -> dict[str, torch.Tensor]:
     arrays = counts.copy(), np.repeat(np.arange(len(counts)), counts)
     return dict(zip(companion_names(name), map(torch.from_numpy, arrays), strict=True))
+
+
+def _mask_name(name: str) -> str:
+    return f"{name}_mask"
+
+
+def _padded(name: str, values: Any, counts: Rows) -> dict[str, Any]:
+    """A ragged variable whose rows are end to end, as a row for each sample, with its mask."""
+    longest = int(counts.max(initial=0))
+    mask = np.arange(longest) < counts[:, None]
+    if isinstance(values, list) and _is_text(values):
+        blank = np.full(np.shape(values[:1])[1:], "")
+        padded: Any = [
+            values[begin:end] + [blank.tolist() for _ in range(longest - (end - begin))]
+            for begin, end in itertools.pairwise(offsets_of(counts).tolist())
+        ]
+    else:
+        padded = _scattered(torch.as_tensor(values), counts, mask)
+    return {
+        name: padded,
+        companion_names(name)[0]: torch.from_numpy(counts.copy()),
+        _mask_name(name): torch.from_numpy(mask),
+    }
+
+
+def _is_text(values: Any) -> bool:
+    while isinstance(values, list) and values:
+        values = values[0]
+    return isinstance(values, str | list)
+
+
+def _scattered(values: torch.Tensor, counts: Rows, mask: Array) -> torch.Tensor:
+    try:
+        array = values.numpy()
+    except (TypeError, RuntimeError):
+        # A transform's result may be one that NumPy cannot hold, as bfloat16 is.
+        return pad_sequence(list(values.split(counts.tolist())), batch_first=True)
+    # One assignment for the batch, where `pad_sequence` makes one for each sample.
+    filled = np.zeros((*mask.shape, *array.shape[1:]), array.dtype)
+    filled[mask] = array
+    return torch.from_numpy(filled)
 
 
 def _hook(items: Sequence[Any], *, collate_fn_map: object = None) -> Any:

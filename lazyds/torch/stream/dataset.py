@@ -18,7 +18,7 @@ from lazyds.model.batches import Batch
 from lazyds.model.draws import Seeds
 from lazyds.model.runs import Rows
 from lazyds.threads import cached_property, usable_cores
-from lazyds.torch.collation import collate
+from lazyds.torch.collation import check_padding, collate
 from lazyds.torch.items import Augment, ByValue, Decode, ItemBuilder, Transform, adapted_table
 from lazyds.torch.memory import held_in_memory, recycle_batches
 from lazyds.torch.stream.accelerate import called_from
@@ -60,7 +60,10 @@ class StreamDataset(IterableDataset[Any]):
             gives only full batches. `"exact"` gives each sample once, and ranks may differ by one.
         batch_transform: Maps one batch to another, on the prefetch threads.
         augment: Built-in augmentations, seeded by sample and epoch.
-        weights: A weight for each sample. An epoch then has as many draws as there are samples.
+        weights: A weight for each sample, which says how often it is drawn in an epoch.
+        epoch_size: The draws in an epoch, of all ranks together. The default is one a sample.
+            Without weights, each epoch goes on through the data from where the last one ended.
+        pad: Pad each ragged variable `v` to the batch's longest, and add the boolean `v_mask`.
         memory_budget: What the block shuffle may hold in each process.
         mark_padded: Add the boolean `padded` to batches. The default does so for dicts where
             there are several ranks and `remainder="pad"`.
@@ -86,6 +89,8 @@ class StreamDataset(IterableDataset[Any]):
         augment: Augment = None,
         as_tuple: bool = False,
         weights: Any = None,
+        epoch_size: int | None = None,
+        pad: bool = False,
         memory_budget: int | str = "1GiB",
         mark_padded: bool | None = None,
         threads: int | None = None,
@@ -98,13 +103,17 @@ class StreamDataset(IterableDataset[Any]):
         if remainder == "exact" and weights is not None:
             raise ValueError("remainder='exact' gives each sample once, which weights cannot.")
         table = adapted_table(ds, keys, as_tuple=as_tuple, in_memory=in_memory)
-        budget = parse_bytes(memory_budget)
-        self._sampling = plan_sampling(table, shuffle, operator.index(seed), budget, weights)
+        seed, budget = operator.index(seed), parse_bytes(memory_budget)
+        self._sampling = plan_sampling(table, shuffle, seed, budget, weights, epoch_size)
         self._alone = rank is None and not in_group()
         self._items = ItemBuilder(ds, table, decode, augment, transform, as_tuple)
-        self._mark_padded = mark_padded
+        ragged = set(filter(table.ragged_dim, table.fields)) - self._items.encoded
+        check_padding(pad, ragged, table.fields)
+        self._mark_padded, self._pad = mark_padded, pad
         place = rank_and_world_size(rank, world_size)
-        self._take_share(RankShard(len(table), 0, int(batch_size), *place, remainder))
+        self._take_share(
+            RankShard(self._sampling.epoch_draws, 0, int(batch_size), *place, remainder)
+        )
         self._batch_transform = None if batch_transform is None else ByValue(batch_transform)
         self._threads, self._in_memory = threads, in_memory
         self._device = None if device is None else torch.device(device)
@@ -278,7 +287,7 @@ class StreamDataset(IterableDataset[Any]):
         self, transfer: DeviceTransfer, raw: Batch, rows: Rows, seeds: Seeds, positions: Rows
     ) -> Any:
         with transfer.gpu_current():
-            batch = collate(self._items.items(raw, rows, seeds))
+            batch = collate(self._items.items(raw, rows, seeds), pad=self._pad)
             if self._mark_dicts if isinstance(batch, dict) else self._mark_padded:
                 batch = _marked(batch, torch.from_numpy(positions >= self._share.size))
             if self._items.as_tuple and isinstance(batch, list):
@@ -289,7 +298,8 @@ class StreamDataset(IterableDataset[Any]):
 
     def _warn_of_repeat(self) -> None:
         # Workers may have read to the end of a resumed pass that the loop has hardly begun.
-        if self._sampling.shuffle or (self._cursor.in_workers and self._cursor.last_start):
+        differs = self._sampling.shuffle or self._sampling.epoch_size
+        if differs or (self._cursor.in_workers and self._cursor.last_start):
             warn(
                 f"Epoch {self.epoch} was read to its end, and starts over in the same order. Call "
                 "set_epoch before each pass, or use lazyds.torch.StreamLoader(stream), which goes "

@@ -1,22 +1,21 @@
 """The order of an epoch, as a pure function of seed, epoch and position. No order is ever held."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import xarray as xr
 from numpy.typing import NDArray
 
-from lazyds.convert.dataset import from_dataset
-from lazyds.errors import DatasetError, warn
+from lazyds.errors import warn
 from lazyds.model.column import TEXT, Column, RowsView
 from lazyds.model.draws import Seeds, draw, seed_of, uniform
-from lazyds.model.runs import Rows
+from lazyds.model.runs import Rows, group_by
 from lazyds.model.table import SAMPLE, Table
 from lazyds.model.text import LONG_STRING_BYTES, mean_string_bytes
 from lazyds.progress import format_bytes
-from lazyds.views.selection import codes_of
+from lazyds.torch.stream.weights import checked_epoch_size, checked_weights
 
 # Up to this size a permutation is a sorted table. A Feistel network mixes tiny ranges poorly.
 _TABLE_SIZE = 4096
@@ -115,6 +114,7 @@ class Sampling:
             batch is read by itself.
         released: What the first release made of the same arguments, where long text now makes
             that another order. It goes on from such a release's state.
+        epoch_size: The draws in an epoch, where that is not `size`.
     """
 
     size: int
@@ -125,32 +125,38 @@ class Sampling:
     cumulative: NDArray[np.float64] | None = None
     budget: int = 0
     released: "Sampling | None" = None
+    epoch_size: int | None = None
+
+    @property
+    def epoch_draws(self) -> int:
+        return self.epoch_size or self.size
+
+    @property
+    def cycle_draws(self) -> int:
+        """Weights are met within each epoch. Without any, a cycle is each sample once."""
+        return self.size if self.cumulative is None else self.epoch_draws
 
 
-class EpochOrder:
-    """One epoch's order. A position gives a draw, and a draw gives a row.
+class CycleOrder:
+    """One cycle through the data. A position gives a draw, and a draw gives a row.
 
     Without weights the draw is the row. With them, draw `v` of `n` falls at random in the `v`-th
     of `n` equal parts of the total weight. So neighbouring draws are neighbouring rows, which the
     block shuffle needs, and each row is drawn within two of its expected number of times.
     """
 
-    def __init__(self, sampling: Sampling, epoch: int) -> None:
-        self.sampling = sampling
-        self._jitter = seed_of("weights", sampling.seed, epoch)
-        self._augment = seed_of("augment", sampling.seed, epoch)
+    def __init__(self, sampling: Sampling, number: int) -> None:
+        self.sampling, self.number = sampling, number
+        self._jitter = seed_of("weights", sampling.seed, number)
+        self._augment = seed_of("augment", sampling.seed, number)
         self._order: Permutation | BlockShuffle | None = None
         if sampling.blocks:
-            self._order = BlockShuffle(sampling.size, sampling.blocks, sampling.seed, epoch)
+            self._order = BlockShuffle(sampling.cycle_draws, sampling.blocks, sampling.seed, number)
         elif sampling.shuffle:
-            self._order = Permutation(sampling.size, seed_of("order", sampling.seed, epoch))
+            self._order = Permutation(sampling.cycle_draws, seed_of("order", sampling.seed, number))
 
     def __call__(self, positions: Rows) -> tuple[Rows, Seeds]:
-        """The row at each position, and the seed for its augmentation."""
-        size, cumulative = self.sampling.size, self.sampling.cumulative
-        if len(positions) and positions[-1] >= size:
-            # Padding repeats the end of the epoch, whose blocks are already in memory.
-            positions = np.where(positions < size, positions, size - 1 - positions % size)
+        size, cumulative = self.sampling.cycle_draws, self.sampling.cumulative
         rows = draws = self._order(positions) if self._order else positions
         if cumulative is not None:
             targets = (draws + uniform(self._jitter, draws)) * (cumulative[-1] / size)
@@ -160,6 +166,48 @@ class EpochOrder:
             rows = self.sampling.stored_order[rows]
         # Seeded by its draw, a row that weights repeat gets other pixels each time.
         return rows, draw(self._augment, rows if cumulative is None else draws)
+
+
+class EpochOrder:
+    """One epoch's order. Cycles lie end to end, and each epoch takes the next stretch of them.
+
+    An epoch is exactly one cycle, unless it has an `epoch_size` and no weights.
+    """
+
+    def __init__(self, sampling: Sampling, epoch: int) -> None:
+        self.sampling = sampling
+        self._first, self._offset = epoch, 0
+        if sampling.epoch_size:
+            self._first, self._offset = divmod(epoch * sampling.epoch_size, sampling.cycle_draws)
+        self._cycle = CycleOrder(sampling, self._first)
+
+    def __call__(self, positions: Rows) -> tuple[Rows, Seeds]:
+        """The row at each position, and the seed for its augmentation."""
+        size = self.sampling.epoch_draws
+        if len(positions) and positions[-1] >= size:
+            # Padding repeats the end of the epoch, whose blocks are already in memory.
+            positions = np.where(positions < size, positions, size - 1 - positions % size)
+        if size == self.sampling.cycle_draws:
+            return self._cycle(positions)
+        later, within = np.divmod(positions + self._offset, self.sampling.cycle_draws)
+        rows, seeds = np.empty(len(positions), np.int64), np.empty(len(positions), np.uint64)
+        for count, at in group_by(later):
+            if (cycle := self._cycle).number != self._first + count:
+                cycle = self._cycle = CycleOrder(self.sampling, self._first + count)
+            rows[at], seeds[at] = cycle(within[at])
+        return rows, seeds
+
+    def windows(self, start: int) -> Iterator[tuple[int, int]]:
+        """The positions at which each window of a block shuffle begins and ends, from `start`."""
+        blocks, cycle = self.sampling.blocks, self.sampling.cycle_draws
+        assert blocks
+        length, count = blocks.rows * blocks.per_window, blocks.windows(cycle)
+        while start < self.sampling.epoch_draws:
+            within = (start + self._offset) % cycle
+            ended = within // length + 1
+            end = start - within + (ended * length if ended < count else cycle)
+            yield start, min(end, self.sampling.epoch_draws)
+            start = end
 
 
 # One window is dealt while the next is read, and the last may be half as large again.
@@ -176,28 +224,22 @@ KEPT_SHARE = 1 / 8
 _MOST_GROWTH = 1.125
 
 
-def balanced_weights(ds: xr.Dataset, key: str = "label") -> NDArray[np.float64]:
-    """A weight for each sample, such that every value of `key` is drawn equally often."""
-    classes = codes_of(from_dataset(ds), key)
-    return np.asarray(1.0 / np.bincount(classes)[classes])
-
-
-def plan_sampling(table: Table, shuffle: object, seed: int, budget: int, weights: Any) -> Sampling:
+def plan_sampling(
+    table: Table,
+    shuffle: object,
+    seed: int,
+    budget: int,
+    weights: Any,
+    epoch_size: int | None = None,
+) -> Sampling:
     if shuffle not in (True, False, "block"):
         raise ValueError(f"shuffle must be True, False or 'block', not {shuffle!r}.")
-    values = None
-    if weights is not None:
-        values = np.asarray(weights, np.float64)
-        sound = np.isfinite(values).all() and (values >= 0).all() and 0 < values.sum() < np.inf
-        if values.shape != (len(table),) or not sound:
-            raise DatasetError(
-                f"weights must be {len(table)} finite numbers, none negative and not all zero; "
-                f"these have shape {values.shape} and a sum of {values.sum()}."
-            )
+    values = checked_weights(weights, len(table))
+    draws = checked_epoch_size(epoch_size, len(table))
 
     def sampling(blocks: BlockShape | None, order: Rows | None) -> Sampling:
         weighed = None if values is None else np.cumsum(values if order is None else values[order])
-        return Sampling(len(table), seed, bool(shuffle), blocks, order, weighed)
+        return Sampling(len(table), seed, bool(shuffle), blocks, order, weighed, epoch_size=draws)
 
     if shuffle != "block" or not len(table):
         return sampling(None, None)

@@ -141,16 +141,16 @@ class EpochReader:
         """Each window from the start on. Taking one starts to read it."""
         blocks, share = self.epoch.sampling.blocks, self.share
         assert blocks
-        length, count = blocks.rows * blocks.per_window, blocks.windows(share.size)
+        length = blocks.rows * blocks.per_window
         slab = min(SLAB_BYTES, length * self._sample_bytes // (4 * _WINDOW_READERS))
         table = _keeping(self.table, Allowance(int(self.epoch.sampling.budget * KEPT_SHARE)))
 
         def load(rows: Rows) -> Table:
             return load_table(select_rows(table, rows), readers, slab_bytes=slab)
 
-        for number in range(min(share.start // length, count - 1), count):
-            first = share.rows_before(number * length)
-            stop = share.rows_before((number + 1) * length) if number < count - 1 else share.rows
+        for begin, end in self.epoch.windows(share.start):
+            first = share.rows_before(begin)
+            stop = share.rows_before(end) if end < share.size else share.rows
             indices = share.indices(self._steps_between(first, stop), first, stop)
             if len(indices):
                 rows, seeds = self.epoch(share.positions(indices))

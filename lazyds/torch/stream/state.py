@@ -58,6 +58,7 @@ def describe_order(sampling: Sampling) -> dict[str, Any]:
         "shuffle": sampling.shuffle,
         "blocks": blocks and f"{blocks.per_window} of {blocks.rows} rows",
         "weights": None if cumulative is None else digest_arrays([cumulative]),
+        **({"epoch_size": sampling.epoch_size} if sampling.epoch_size else {}),
     }
 
 
