@@ -152,7 +152,7 @@ def write_wide(folder: Path, rows: int) -> None:
     with h5py.File(folder / "data.h5", "w") as file:
         wide = file.create_dataset("x", (rows, 10_000), np.uint8)
         for start in range(0, rows, 100):
-            wide[start : start + 100] = (np.arange(start, start + 100) % 256)[:, None]
+            wide[start : start + 100] = np.tile(np.arange(start, start + 100) % 256, (10_000, 1)).T
 
 
 def shuffled_derived(folder: Path, rows: int) -> Figures:
