@@ -204,8 +204,9 @@ def with_distinct_names(arrays: Iterable[da.Array]) -> list[da.Array]:
 def _renamed(array: da.Array) -> da.Array:
     nodes, names = merged({"": array})
     marks = {f"lazyds-{uuid.uuid4().hex}": column for column in columns_under(array)}
-    layers = {names[""]: nodes} | {name: _layer(name, column) for name, column in marks.items()}
-    graph = HighLevelGraph(layers, {name: set() for name in marks} | {names[""]: set(marks)})
+    layers = nodes.layers(names[""]) | {name: _layer(name, each) for name, each in marks.items()}
+    needs = {name: set() for name in layers} | {names[""]: layers.keys() - {names[""]}}
+    graph = HighLevelGraph(layers, needs)
     meta = np.empty((0,) * array.ndim, array.dtype)
     return da.Array(graph, names[""], array.chunks, meta=meta)
 

@@ -54,6 +54,11 @@ class Workspace:
         self.witnessed: dict[str, str] = {}
         self._found: dict[str, list[File]] = {}
 
+    @property
+    def storage_options(self) -> StorageOptions:
+        """What the caller gave for fsspec, for a source that reads a URL in place."""
+        return self._session.options
+
     def find(
         self, path: Paths, checksum: Checksums = None, unpacked_checksum: Checksums = None
     ) -> list[File]:

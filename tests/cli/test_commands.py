@@ -182,6 +182,7 @@ def test_loose_images_are_found_and_never_overwritten(run, tmp_path):
     ],
 )
 @pytest.mark.parametrize("parent", ["/", "data"])
+@pytest.mark.filterwarnings("ignore:.*look like separate splits")
 def test_molecules_are_records_and_splits_are_not(run, tmp_path, groups, arrays, samples, parent):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         for group, name in itertools.product(groups, arrays):

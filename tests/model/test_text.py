@@ -204,6 +204,27 @@ def test_the_budget_counts_the_chunks_that_are_kept():
 
 
 @pytest.mark.filterwarnings("ignore:A memory_budget")
+def test_a_released_state_over_long_text_goes_on_in_its_order(tmp_path):
+    adapters = pytest.importorskip("lazyds.torch")
+    cached = ROUTES["released cache"](tmp_path, texts(1000, 5000))
+    stream = adapters.StreamDataset(cached, 4, shuffle="block", memory_budget=10**6)
+    # What the first release gave, and the state that it saved after that batch.
+    first = [113, 319, 376, 207]
+    order = {
+        "samples": 1000,
+        "seed": 0,
+        "shuffle": True,
+        "blocks": "384 of 10 rows",
+        "weights": None,
+    }
+    state = {"version": 1, "data": "816a6a9d565cea86a62e7dba70e3c326", "order": order}
+    assert numbers(next(iter(stream))) != first
+    stream.load_state_dict(state | {"epoch": 0, "position": 4})
+    rest = [n for batch in stream for n in numbers(batch)]
+    assert rest[:4] == [403, 525, 877, 233] and sorted(first + rest) == list(range(1000))
+
+
+@pytest.mark.filterwarnings("ignore:A memory_budget")
 def test_the_order_changes_only_where_text_broke_the_budget(tmp_path):
     order = pytest.importorskip("lazyds.torch.stream.order")
 

@@ -64,15 +64,16 @@ class FinishedBuild:
         except _MALFORMED as error:
             raise CacheError(
                 f"{store.location}/{METADATA} is damaged ({type(error).__name__}: {error}). Build "
-                "the cache again with materialize(..., force=True), or copy it again."
+                "the cache again with materialize(..., force=True), or copy it again. If xarray "
+                "saved it from a cache, save it again after ds.drop_attrs(deep=False)."
             ) from error
 
     def _parse(self, document: dict[str, Any]) -> None:
         self.attrs: dict[str, Any] = document.get("attributes", {})
         if "lazyds" not in self.attrs:
             raise CacheError(
-                f"{self.store.location} is a Zarr store that lazyds did not write. Open it with "
-                "xarray.open_zarr; lazyds.materialize takes that dataset."
+                f"{self.store.location} is a Zarr store that lazyds did not write. Open it as a "
+                "source, with lazyds.Zarr."
             )
         self.record: dict[str, Any] = self.attrs["lazyds"]
         is_ours = was_written_as(document, FORMAT)

@@ -15,7 +15,7 @@ from lazyds.cache.format.layout import Compression, ShardLayout
 from lazyds.cache.format.metadata import STAGING, metadata_files, write_metadata
 from lazyds.cache.format.shards import ShardInfo
 from lazyds.cache.read.finished_build import FinishedBuild
-from lazyds.cache.write.scheduling import run
+from lazyds.cache.write.scheduling import StaleWorkerError, run
 from lazyds.cache.write.tasks import BuildGraph, audit
 from lazyds.cache.write.text import recut, string_bytes
 from lazyds.errors import CacheError, DatasetError, LazydsError
@@ -123,17 +123,24 @@ def _fill(entry: CacheEntry, store: Store, plan: BuildPlan) -> None:
 
 @contextlib.contextmanager
 def _checking(store: Store, plan: BuildPlan) -> Iterator[None]:
-    """Delete what was written if its inputs have changed. That explains a failed read too."""
+    """Delete what was written if its inputs or code changed. That explains a failed read too."""
     try:
         yield
+    except StaleWorkerError:
+        _empty(store)
+        raise
     finally:
         try:
             if plan.check_inputs:
                 plan.check_inputs()
         except LazydsError:
-            for name in store.names():
-                store.remove(name)
+            _empty(store)
             raise
+
+
+def _empty(store: Store) -> None:
+    for name in store.names():
+        store.remove(name)
 
 
 def _with_known_lengths(store: Store, table: Table) -> Table:

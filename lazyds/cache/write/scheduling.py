@@ -25,6 +25,10 @@ _IN_PROCESS = (*_THREADS, "sync", "synchronous", "single-threaded")
 _inherited: list[Any] = []
 
 
+class StaleWorkerError(DatasetError):
+    """A worker has other code than the key describes, so nothing that it wrote may be kept."""
+
+
 def _client() -> Any:
     if distributed := sys.modules.get("distributed"):
         with contextlib.suppress(ValueError):
@@ -86,7 +90,7 @@ def confirm_workers(imports: Imports) -> None:
     for each in on_workers(differences, imports):
         found.update({name: is_stale or found.get(name, False) for name, is_stale in each.items()})
     if stale := sorted(name for name, is_stale in found.items() if is_stale):
-        raise DatasetError(
+        raise StaleWorkerError(
             f"A dask worker has another version of {', '.join(stale[:5])} than this process has, "
             "so its results would be stored under the wrong key. Restart the workers, as "
             "client.restart() does, and reload the module here. Pass a value that you set at run "

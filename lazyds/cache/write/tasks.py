@@ -10,6 +10,7 @@ import numpy as np
 from dask.task_spec import List, Task, TaskRef
 
 from lazyds.cache.format.layout import ShardLayout
+from lazyds.cache.format.metadata import STAGING
 from lazyds.cache.format.shards import DamageError, ShardInfo, audit_shard, write_shard
 from lazyds.cache.read.ranges import RangeReadColumn
 from lazyds.cache.write.scheduling import confirm_workers, run, shipped_imports
@@ -23,10 +24,8 @@ from lazyds.model.arrays import MemoryColumn
 from lazyds.model.column import Array, Column
 from lazyds.model.runs import cut_runs, offsets_of
 from lazyds.model.views import JoinedView
-from lazyds.storage.store import TEMPORARY_SUFFIX, Store
+from lazyds.storage.store import Store
 
-# The folder of a build that holds blocks on their way to its shards.
-STAGING = f"blocks{TEMPORARY_SUFFIX}"
 # Results smaller than this are shuffled in memory.
 _SPILLED_BYTES = 64 << 20
 _CHECKED_BLOCKS = 3

@@ -173,7 +173,7 @@ def store_files(place: File, workspace: Workspace) -> StoreFiles:
     """The files at a path or a URL. A remote zip is downloaded."""
     if is_url(place.location):
         if "::" in place.location or not place.name.lower().endswith(".zip"):
-            return RemoteFiles(place.location, workspace._session.options)
+            return RemoteFiles(place.location, workspace.storage_options)
     elif not os.path.isfile(place.location):
         return FolderFiles(place.location)
     return ZipFiles(workspace.fetch(place))

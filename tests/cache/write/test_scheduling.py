@@ -3,8 +3,10 @@
 import importlib
 import multiprocessing
 import os
+import pickle
 import sys
 
+import cloudpickle
 import dask
 import pytest
 import xarray as xr
@@ -64,6 +66,23 @@ def test_a_worker_with_an_old_import_builds_nothing(project, ds, way):
     assert build(edited, ds) == build(edited, ds, version=2) == 100
 
 
+def test_shards_are_not_kept_if_a_worker_turns_out_stale(project, ds, cache_dir):
+    code = """
+def k(): return 2
+def f(b):
+    import distributed
+    try:
+        distributed.get_worker()
+    except ValueError:
+        return {"y": b["id"]}
+    k.__code__ = (lambda: 3).__code__
+    return {"y": b["id"] * k()}
+"""
+    with pytest.raises(lazyds.DatasetError, match="Restart the workers"):
+        build(load(project, "prep_late", code), ds)
+    assert not list(cache_dir.rglob("y"))
+
+
 def test_values_that_differ_without_an_edit(project, ds):
     code = """
 import os
@@ -101,7 +120,9 @@ def test_annotations_reach_the_workers(project, ds):
         )
     plain = (marked + 1).map_blocks(resources, dtype="f8")
     both = xr.Dataset({"marked": ("sample", marked), "plain": ("sample", plain), "y": mapped.y})
-    for each in (both, lazyds.concat([both, both])):
+    # A copy has the same names for other layers, so that a join has to rename them.
+    twin = pickle.loads(cloudpickle.dumps(both))
+    for each in (both, lazyds.concat([both, both]), lazyds.concat([both, twin])):
         cached = lazyds.materialize(each, version=1)
         assert [cached[name].values[-1] for name in both] == [1, 0, 1]
 
