@@ -116,6 +116,18 @@ def sharded_zarr(folder):
     return lazyds.Zarr(folder / "a.zarr"), {"data": list(array[...])}
 
 
+def npz(folder):
+    np.savez_compressed(folder / "a.npz", x=np.arange(54.0).reshape(9, 2, 3), y=np.arange(9))
+    with np.load(folder / "a.npz") as oracle:
+        return lazyds.NumPy(folder / "a.npz"), {name: list(oracle[name]) for name in oracle}
+
+
+def matlab(folder):
+    with h5py.File(folder / "a.mat", "w") as file:
+        file["X"] = values = np.arange(36.0).reshape(4, 9)
+    return lazyds.HDF5(folder / "a.mat", sample_dim=-1), {"X": list(values.T)}
+
+
 @dataclass(frozen=True)
 class Npy:
     """A user's own source."""
@@ -138,7 +150,7 @@ def own(folder):
 
 
 CASES = [hdf5, compressed_hdf5, records, sized_tar, encoded_tar, image_folder, cifar, own]
-CASES += [packed_zarr, sharded_zarr]
+CASES += [packed_zarr, sharded_zarr, npz, matlab]
 
 
 @pytest.fixture(params=CASES)
