@@ -1,5 +1,6 @@
-"""`show`: a look at a dataset's images, or at how many each class has."""
+"""`show`: a look at a dataset's images or fields, or at how many each class has."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -11,10 +12,11 @@ from PIL import Image
 
 from lazyds.convert.dataset import from_dataset
 from lazyds.errors import DatasetError
+from lazyds.imaging.panels import PanelReader, find_drawn, is_plain_image
 from lazyds.imaging.pictures import Picture, PictureReader, as_rgb
 from lazyds.model.column import Column
 from lazyds.model.runs import Rows
-from lazyds.model.table import SAMPLE, Table
+from lazyds.model.table import SAMPLE, Field, Table
 from lazyds.views.selection import as_rows
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 MOST_SHOWN = 256
 _THUMBNAIL = 384
+_MOST_COLUMNS = 12
 
 
 def show(
@@ -35,17 +38,18 @@ def show(
     label: str | None = None,
     counts: bool = False,
 ) -> "Figure":
-    """Draw a labelled grid of images, reading only those, or plot the class counts.
+    """Draw a labelled grid of images or fields, reading only those, or plot the class counts.
 
     A notebook displays the figure once. Elsewhere, call its `savefig`.
 
     Args:
-        ds: A dataset with encoded or uint8 images. For `counts` it needs only labels.
+        ds: A dataset with images, or with fields of numbers, which get a panel for each channel
+            and step. For `counts` it needs only labels.
         rows: The samples, as for `select`. The default is `n` random ones, or for `counts` all.
         n: How many random samples to show, at most 256.
         seed: Chooses the random samples.
         columns: How many images go in a row.
-        key: The variable with the images, if it is not `image` or the only one.
+        key: The variable with the images or fields, if it is not `image` or the only one.
         label: The variable with the classes, if it is not `label` or `labels`.
         counts: Plot how many samples each class has, in place of the images.
     """
@@ -60,17 +64,43 @@ def show(
     chosen = None if rows is None else as_rows(rows, len(table))
     if not len(table if chosen is None else chosen):
         raise DatasetError("There are no samples to show. Choose at least one.")
-    label = label or next((name for name in ("label", "labels") if name in table.fields), None)
+    usual = [name for name in ("label", "labels") if name in table.fields]
     if counts:
-        return figures.bars(_class_counts(table, label or "label", chosen)).displayed()
+        label = label or next(iter(usual), "label")
+        return figures.bars(_class_counts(table, label, chosen)).displayed()
 
-    if (wanted := min(n, len(table)) if chosen is None else len(chosen)) > MOST_SHOWN:
-        raise DatasetError(f"show draws at most {MOST_SHOWN} images, not {wanted:,}. Choose fewer.")
+    key = find_drawn(table, key)
+    reader = None if is_plain_image(table.fields[key]) else PanelReader(table, key)
+    each = len(reader.channels) * len(reader.steps) if reader else 1
     if chosen is None:
+        # Of samples with many panels, as many as fit.
+        wanted = min(n, len(table), n if each == 1 else max(1, MOST_SHOWN // each))
+        _check_count(wanted, each)
         chosen = np.sort(np.random.default_rng(seed).choice(len(table), wanted, replace=False))
+    _check_count(len(chosen), each)
+    label = label or next((name for name in usual if _is_single(table.fields[name])), None)
     captions = _captions(table, label, chosen)
-    images = [_thumbnail(picture) for picture in PictureReader(table, key).take(chosen)]
-    return figures.grid(images, captions, columns).displayed()
+    if reader is None:
+        images = [_thumbnail(picture) for picture in PictureReader(table, key).take(chosen)]
+        return figures.grid(images, captions, columns).displayed()
+    samples = reader.take(chosen)
+    captions = [
+        (title, f"{place} {panel.caption}".strip())
+        for (title, place), panels in zip(captions, samples, strict=True)
+        for panel in panels
+    ]
+    # Rows hold whole samples, or else whole runs of steps.
+    group = next((size for size in (each, len(reader.steps)) if 1 < size <= _MOST_COLUMNS), None)
+    columns = columns or (group and group * max(1, 6 // group))
+    return figures.grid([*itertools.chain(*samples)], captions, columns).displayed()
+
+
+def _check_count(samples: int, each: int) -> None:
+    if samples * each > MOST_SHOWN:
+        cut = f" Each sample has {each:,} steps and channels: choose some with isel." * (each > 1)
+        raise DatasetError(
+            f"show draws at most {MOST_SHOWN} images, not {samples * each:,}. Choose fewer.{cut}"
+        )
 
 
 def _thumbnail(picture: Picture) -> Image.Image:
@@ -105,12 +135,12 @@ def _class_counts(table: Table, label: str, rows: Rows | None) -> list[tuple[str
     return [(names.get(value, _text(value)), counted[value]) for value in sorted(counted)]
 
 
-def _labels(table: Table, label: str) -> Column:
-    def fits(name: str) -> bool:
-        field = table.fields[name]
-        return field.dims[:1] == (SAMPLE,) and math.prod(field.column.shape[1:]) == 1
+def _is_single(field: Field) -> bool:
+    return field.dims[:1] == (SAMPLE,) and math.prod(field.column.shape[1:]) == 1
 
-    if label not in (known := list(filter(fits, table.fields))):
+
+def _labels(table: Table, label: str) -> Column:
+    if label not in (known := [name for name, each in table.fields.items() if _is_single(each)]):
         raise DatasetError(
             f"The dataset has no variable {label!r} with one value for each sample. Name one of "
             f"{known} with label=."

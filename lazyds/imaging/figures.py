@@ -7,16 +7,22 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from PIL import Image
 
+from lazyds.imaging.panels import Panel
 from lazyds.progress import printable
 
 # Without these, a name with `$` or `_` would be read as TeX.
 _PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
-_CELL_INCHES, _CAPTION_INCHES = 1.6, 0.38
+_CELL_INCHES, _CAPTION_INCHES, _BAR_INCHES = 1.6, 0.38, 0.6
+_MISSING_GREY = 0.8
+_COLOURS = colormaps["viridis"].with_extremes(bad=str(_MISSING_GREY))
 _MOST_BARS, _EXTREMES = 40, 10
 
 
@@ -45,25 +51,53 @@ def _running_cell() -> int | None:
 
 
 def grid(
-    images: Sequence[Image.Image], captions: Sequence[tuple[str, str]], columns: int | None
+    images: Sequence[Image.Image | Panel], captions: Sequence[tuple[str, str]], columns: int | None
 ) -> Sheet:
-    """Images in rows, each above its two lines of text."""
+    """Images in rows, each above its two lines of text, and below them the panels' colour bars."""
     columns = min(len(images), columns or max(6, math.isqrt(len(images))))
-    lines, pitch = math.ceil(len(images) / columns), _CELL_INCHES + _CAPTION_INCHES
-    sheet = Sheet(figsize=(columns * _CELL_INCHES, lines * pitch))
-    axes = sheet.add_axes((0, 0, 1, 1), xlim=(0, columns * _CELL_INCHES), ylim=(lines * pitch, 0))
+    cell_height = _CELL_INCHES
+    if isinstance(first := images[0], Panel):
+        # Panels have one shape, so wide ones, as maps are, need no square cells.
+        cell_height *= min(1, 0.06 + 0.94 * first.values.shape[0] / first.values.shape[1])
+    lines, pitch = math.ceil(len(images) / columns), cell_height + _CAPTION_INCHES
+    flat = (each for each in images if isinstance(each, Panel) and each.values.ndim == 2)
+    scales = list(dict.fromkeys(each.scale for each in flat))
+    across = max(1, min(len(scales), columns // 2))
+    size = columns * _CELL_INCHES, lines * pitch + math.ceil(len(scales) / across) * _BAR_INCHES
+    sheet = Sheet(figsize=size)
+    axes = sheet.add_axes((0, 0, 1, 1), xlim=(0, size[0]), ylim=(size[1], 0))
     axes.set_axis_off()
     for at, (image, (title, detail)) in enumerate(zip(images, captions, strict=True)):
         middle = (at % columns + 0.5) * _CELL_INCHES
-        bottom = at // columns * pitch + _CELL_INCHES
-        width, height = (0.94 * _CELL_INCHES * side / max(image.size) for side in image.size)
+        bottom = at // columns * pitch + cell_height
+        sides = image.values.shape[1::-1] if isinstance(image, Panel) else image.size
+        width, height = (0.94 * _CELL_INCHES * side / max(sides) for side in sides)
         extent = middle - width / 2, middle + width / 2, bottom, bottom - height
-        axes.imshow(image, extent=extent, origin="upper")
+        look = _look(image) if isinstance(image, Panel) else {"X": image}
+        axes.imshow(**look, extent=extent, origin="upper")
         style = {"ha": "center", "va": "baseline", **_PLAIN}
         axes.text(middle, bottom + 0.15, _fitted(title, 19), size=9, **style)
         below = bottom + (0.29 if title else 0.15)
         axes.text(middle, below, _fitted(detail, 25), size=7, color="0.45", **style)
+    for at, scale in enumerate(scales):
+        room = size[0] / across
+        width, top = min(4, 0.8 * room), lines * pitch + at // across * _BAR_INCHES + 0.05
+        box = (at % across + 0.5) * room - width / 2, top, width, 0.1
+        bar = axes.inset_axes(box, transform=axes.transData)
+        colours = ScalarMappable(Normalize(*scale.limits()), _COLOURS)
+        sheet.colorbar(colours, bar, orientation="horizontal", ticks=MaxNLocator(4), format="%.6g")
+        bar.tick_params(labelsize=7)
+        bar.set_xlabel(_fitted(scale.label, int(room * 15)), size=8, labelpad=2, **_PLAIN)
     return sheet
+
+
+def _look(panel: Panel) -> dict[str, Any]:
+    """What `imshow` needs to draw a panel."""
+    low, high = panel.scale.limits()
+    if panel.values.ndim == 2:
+        return {"X": panel.values, "cmap": _COLOURS, "vmin": low, "vmax": high}
+    missing = np.isnan(panel.values).any(2, keepdims=True)
+    return {"X": np.where(missing, _MISSING_GREY, (panel.values - low) / (high - low))}
 
 
 def bars(classes: Sequence[tuple[str, int]]) -> Sheet:

@@ -144,6 +144,89 @@ def test_mistakes_are_explained(call, message):
         call(dataset(300))
 
 
+def fields(dims, shape, name="v", **coords):
+    values = np.arange(np.prod(shape), dtype="f4").reshape(shape) - 5
+    return xr.Dataset({name: (("sample", *dims), values)}, coords)
+
+
+def drawn(figure):
+    return [image.get_array() for image in figure.axes[0].images]
+
+
+def colour_bars(figure):
+    return [(bar.get_xlabel(), *bar.get_xlim()) for bar in figure.axes[0].child_axes]
+
+
+def test_float_fields_share_one_scale():
+    ds = fields("yx", (4, 2, 5))
+    ds.v.attrs["units"] = "$\\bad{$"
+    figure = show(ds, [2, 0])
+    assert np.array_equal(drawn(figure), ds.v[[2, 0]]) and texts(figure)[1::2] == ["#2", "#0"]
+    assert [image.get_clim() for image in figure.axes[0].images] == [(-5, 24)] * 2
+    assert colour_bars(figure) == [("v ($\\bad{$)", -5, 24)]
+    assert rendered(figure).min() == 0
+
+
+@pytest.mark.parametrize("missing", [np.nan, np.inf, -9999.9])
+def test_what_is_missing_is_grey_and_outside_the_scale(missing):
+    ds = fields("yx", (2, 2, 2))
+    ds.v[0], ds.v.attrs["_FillValue"] = missing, -9999.9
+    figure = show(ds)
+    assert colour_bars(figure) == [("v", -1, 2)]
+    assert rendered(figure)[80, 80].tolist() == [204] * 3
+    assert rendered(show(ds, [0]))[80, 80].tolist() == [204] * 3
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_each_channel_has_a_scale_and_each_step_a_panel(last):
+    ds = fields(("step", "channel", *"yx"), (2, 2, 3, 4, 5), step=[-1, 0], channel=list("uvw"))
+    figure = show(ds.transpose(..., "channel") if last else ds, [1])
+    assert np.array_equal(drawn(figure), ds.v[1].values.swapaxes(0, 1).reshape(6, 4, 5))
+    assert texts(figure)[1::2] == [f"#1 {c} step {s}" for c in "uvw" for s in (-1, 0)]
+    planes = zip("uvw", ds.v[1].values.swapaxes(0, 1), strict=True)
+    assert colour_bars(figure) == [(f"v {c}", each.min(), each.max()) for c, each in planes]
+
+
+@pytest.mark.parametrize("dtype", ["f2", "u1", "i2"])
+def test_three_steps_are_not_taken_for_colours(dtype):
+    ds = abs(fields(("v_step", *"yx"), (2, 3, 4, 5))).astype(dtype)
+    figure = show(ds.assign(label=(("sample", "v_step"), np.zeros((2, 3), int))))
+    assert np.array_equal(drawn(figure), ds.v.values.reshape(6, 4, 5))
+    assert len(colour_bars(figure)) == 1
+
+
+def test_bands_that_are_no_colours_get_a_panel_each():
+    ds = abs(fields(("channel", *"yx"), (1, 2, 4, 5))).astype("u1")
+    assert np.array_equal(drawn(show(ds)), ds.v[0])
+
+
+def test_float_pictures_are_in_colour():
+    ds = dataset(4)
+    pixels = ds.image.values.transpose(0, 2, 3, 1).astype(float)
+    assert np.allclose(drawn(show(ds.assign(image=ds.image / 255))), pixels / 255)
+    figure = show(ds.assign(image=(ds.image - 128.0) / 50))
+    assert np.allclose(drawn(figure), (pixels - pixels.min()) / np.ptp(pixels))
+    assert texts(figure)[:2] == ["cat", "#0"] and not colour_bars(figure)
+    assert np.allclose(drawn(show(ds.expand_dims(step=2, axis=1)))[::2], pixels / 255)
+
+
+def test_images_come_before_fields_and_several_fields_need_a_key():
+    ds = fields("yx", (2, 8, 8))
+    both = ds.assign(pixels=dataset(2).image)
+    assert drawn(show(both))[0].ndim == 3 and drawn(show(both, key="v"))[0].ndim == 2
+    with pytest.raises(lazyds.DatasetError, match=r"Name one of \['v', 'w'\] with key="):
+        show(ds.assign(w=ds.v, words=ds.v.astype(str)))
+    with pytest.raises(lazyds.DatasetError, match="'v' holds no images"):
+        show(ds.astype(str), key="v")
+
+
+def test_large_fields_are_thinned_and_too_many_panels_refused():
+    figure = show(fields("yx", (1, 4, 3000)))
+    assert drawn(figure)[0].shape == (1, 750) and colour_bars(figure) == [("v", -5, 11994)]
+    with pytest.raises(lazyds.DatasetError, match="Each sample has 300 steps and channels"):
+        show(fields(("step", *"yx"), (2, 300, 2, 2)))
+
+
 def test_nothing_keeps_a_figure_alive():
     figure = weakref.ref(show(dataset(2)))
     gc.collect()
