@@ -158,7 +158,9 @@ def write_wide(folder: Path, rows: int) -> None:
 def shuffled_derived(folder: Path, rows: int) -> Figures:
     ds = lazyds.open(folder / "data.h5", chunks={"sample": 800}, cache_dir=folder)
     order = np.random.default_rng(0).permutation(rows)
-    cached = lazyds.materialize(lazyds.select(ds.assign(x=ds.x // 2), order), cache_dir=folder)
+    view = lazyds.select(ds.assign(x=ds.x // 2), order)
+    # Each thread holds a shard, so the smaller size needs several for the two to compare.
+    cached = lazyds.materialize(view, cache_dir=folder, shard_bytes=16 << 20)
     require((cached.x[:100, 0].values == order[:100] % 256 // 2).all(), "rows are out of order")
     return {}
 

@@ -18,6 +18,8 @@ from lazyds.storage.stages import working_in
 from lazyds.storage.store import Store
 from lazyds.storage.urls import slug
 
+_MOST_COMPARED = 32
+
 
 @dataclass(frozen=True)
 class CacheLookup:
@@ -118,15 +120,18 @@ def _difference(root: Store, recipe: Recipe) -> str:
     if SERIES in recipe.parts:
         return "it cannot be identified"
     candidates: list[list[str]] = []
-    for folder in root.names():
-        match = FOLDER_NAME.fullmatch(folder)
-        if match and match["name"] == slug(recipe.name):
-            try:
-                other = CacheEntry(root.child(folder)).current()
-            except (CacheError, PermissionError):
-                continue
-            if other and _comparable(other.record["parts"], recipe.parts):
-                candidates.append(_changes(other.record["parts"], recipe.parts))
+    matches = filter(None, map(FOLDER_NAME.fullmatch, root.names()))
+    folders = [match[0] for match in matches if match["name"] == slug(recipe.name)]
+    # This only words a log line, and is not worth reading hundreds of caches for.
+    if len(folders) > _MOST_COMPARED:
+        return f"none of the {len(folders)} caches of its name has its key"
+    for folder in folders:
+        try:
+            other = CacheEntry(root.child(folder)).current()
+        except (CacheError, PermissionError):
+            continue
+        if other and _comparable(other.record["parts"], recipe.parts):
+            candidates.append(_changes(other.record["parts"], recipe.parts))
     nearest = sorted(candidates, key=len)
     return next(("; ".join(each) for each in nearest if each), "no cache of it exists yet")
 
