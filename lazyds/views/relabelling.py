@@ -1,7 +1,6 @@
 """One class map for tables that each have their own, and their labels under it."""
 
 import functools
-import math
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -80,9 +79,12 @@ def _labels_of(table: Table, attr: str) -> str | None:
             f"Cannot tell which of {table.item_names()} holds the classes of {attr!r}. Give just "
             f"one the name {wanted!r}, or move {attr!r} to that variable's own attrs."
         )
-    if math.prod((shape := table.fields[found[0]].column.shape)[1:]) != 1:
+    field = table.fields[found[0]]
+    row = dict(zip(field.dims[1:], field.column.shape[1:], strict=True))
+    # A window has a label for each of its steps.
+    if any(size != 1 and dim not in ("step", f"{found[0]}_step") for dim, size in row.items()):
         raise DatasetError(
-            f"{found[0]!r} has rows of shape {shape[1:]}, which may be one-hot, so it cannot be "
+            f"{found[0]!r} has rows of shape {row}, which may be one-hot, so it cannot be "
             "relabelled. If each value is a class number, move 'class_to_index' to that "
             "variable's own attrs. Otherwise convert it with argmax."
         )

@@ -131,6 +131,13 @@ def test_equal_classes_give_the_plain_join(tmp_path):
     assert where(lazyds.materialize(union(*parts))) == where(lazyds.materialize(concat(parts)))
 
 
+@pytest.mark.parametrize("dim", ["step", "label_step"])
+def test_the_labels_of_windows_are_relabelled(dim):
+    steps = ("sample", dim), [[0, 1], [1, 2]]
+    parts = (labelled(each).assign(label=steps) for each in ("abc", "dca"))
+    assert union(*parts).label.values.tolist() == [[0, 1], [1, 2], [3, 2], [2, 0]]
+
+
 def test_joining_reads_no_label(tmp_path):
     ds = lazyds.open(write_h5(tmp_path / "a.h5", label=np.arange(2)))
     ds.close()
