@@ -13,6 +13,7 @@ from lazyds.api.show import show
 from lazyds.api.split import split
 from lazyds.api.to_hdf5 import to_hdf5
 from lazyds.api.verify import verify
+from lazyds.api.windows import windows
 from lazyds.errors import (
     CacheError,
     ChecksumError,
@@ -63,4 +64,5 @@ __all__ = [
     "split",
     "to_hdf5",
     "verify",
+    "windows",
 ]

@@ -26,6 +26,7 @@ from lazyds.source_protocol import Source, review
 from lazyds.storage.remote import open_store
 from lazyds.storage.store import Store
 from lazyds.storage.urls import PathLike, StorageOptions
+from lazyds.views.overlap import warn_of_growth
 from lazyds.views.selection import narrow_ragged
 
 
@@ -121,6 +122,7 @@ class CacheRequest:
         if isinstance(root, CacheRoot) and (itself := self._itself(root, table)):
             return itself
         table = _without_cache_attrs(narrow_ragged(table))
+        warn_of_growth(table)
         try:
             return self._derived(table, None)
         except UnidentifiedError as doubt:

@@ -13,6 +13,7 @@ from lazyds.errors import DatasetError, warn
 from lazyds.model.draws import draw, seed_of
 from lazyds.model.runs import Rows, group_by
 from lazyds.model.table import RECORD, SAMPLE
+from lazyds.views.overlap import groups_of_windows
 from lazyds.views.selection import codes_of, select_rows
 
 
@@ -28,7 +29,7 @@ def split(
 
     Each part gets the floor of its fraction, and what is left over goes to the parts in turn.
     The same seed gives the same parts on any machine. A part that comes out empty, though its
-    fraction is not 0, gets a warning.
+    fraction is not 0, gets a warning. Windows that overlap are split by whole runs, or refused.
 
     Args:
         ds: Any dataset with a `sample` dimension.
@@ -45,10 +46,13 @@ def split(
             "[0.8, 0.1, 0.1] does."
         )
     table = from_dataset(ds)
-    if by is None:
-        by = RECORD if RECORD in table.item_names() else SAMPLE
-    alone = isinstance(by, str) and by == SAMPLE
-    groups = np.arange(len(table)) if alone else codes_of(table, by)
+    if whole_runs := groups_of_windows(table, by):
+        by, groups = whole_runs
+    else:
+        if by is None:
+            by = RECORD if RECORD in table.item_names() else SAMPLE
+        alone = isinstance(by, str) and by == SAMPLE
+        groups = np.arange(len(table)) if alone else codes_of(table, by)
     strata = np.zeros(groups.max(initial=-1) + 1, np.int64)
     if stratify is not None:
         classes = codes_of(table, stratify)

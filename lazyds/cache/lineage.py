@@ -70,6 +70,6 @@ def _operations(column: Column, known: dict[frozenset[str], list[str]]) -> list[
         return list(dict.fromkeys("read" if step == "lazyds" else step for step in steps))
     steps_back, node = [], column.provenance
     while isinstance(node, tuple) and isinstance(node[0], str):
-        steps_back.append("concat" if node[0] == "joined" else "select")
+        steps_back.append({"joined": "concat", "windows": "windows"}.get(node[0], "select"))
         node = node[1]
     return ["read", *reversed(steps_back)]

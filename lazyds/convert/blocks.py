@@ -24,6 +24,7 @@ from lazyds.errors import DatasetError
 from lazyds.model.column import Array, Column, ColumnView
 from lazyds.model.provenance import ChunksRoot, Provenance, token_of, without_chunks
 from lazyds.model.table import Table
+from lazyds.model.windows import windows_in
 from lazyds.threads import cached_property
 
 Chunks: TypeAlias = int | str | Mapping[str, Any]
@@ -31,6 +32,8 @@ Chunks: TypeAlias = int | str | Mapping[str, Any]
 _MOST_BLOCKS = 2048
 # A century of days.
 _MOST_KEYED_BLOCKS = 40_000
+# Windows may be any number. Past this many blocks it is the blocks that grow, and not the graph.
+_MOST_WINDOW_BLOCKS = 16384
 # Dask lists each block of each variable, so a declared size alone could fill the memory.
 BLOCK_LIMIT = 5_000_000
 
@@ -253,6 +256,12 @@ def auto_lengths(columns: list[Column]) -> tuple[int, ...]:
 
 
 def _auto_rows(columns: list[Column], limit: str | None) -> int:
+    rows, fewest = _fitting_rows(columns, limit), -(-columns[0].shape[0] // _MOST_WINDOW_BLOCKS)
+    is_vast = rows < fewest and any(list(windows_in(column)) for column in columns)
+    return fewest if is_vast else rows
+
+
+def _fitting_rows(columns: list[Column], limit: str | None) -> int:
     size = columns[0].shape[0]
     rows: int = parse_bytes(limit or dask.config.get("array.chunk-size"))
     rows = max(1, rows // max(1, *(column.row_bytes for column in columns)))

@@ -103,6 +103,10 @@ class DaskColumn(Column):
     def part(self, start: int, stop: int) -> Column:
         return DaskColumn(optimize(self.array[start:stop])[0], self.name)
 
+    @cached_property
+    def provenance(self) -> Provenance:
+        return GraphRoot(self)
+
     def _compute(self, array: da.Array) -> Array:
         # A forked worker inherits dask's thread pool without its threads, and would hang on it.
         return conform(array.compute(scheduler="synchronous"), self.name, self.dtype, array.shape)
@@ -114,6 +118,14 @@ class DaskColumn(Column):
 
 def _unpickle(array: bytes, name: str) -> DaskColumn:
     return DaskColumn(cloudpickle.loads(array), name)
+
+
+class GraphRoot(ContentRoot):
+    """The root of a dask array. Under windows, keys hash its graph and need not compute it."""
+
+    def __init__(self, column: DaskColumn) -> None:
+        super().__init__(column)
+        self.column = column
 
 
 class VariableRoot(ContentRoot):

@@ -22,7 +22,7 @@ import xarray as xr
 from dask.task_spec import Alias, DataNode, GraphNode, Task, TaskRef
 
 from lazyds.convert.blocks import Block
-from lazyds.convert.columns import DaskColumn
+from lazyds.convert.columns import DaskColumn, GraphRoot
 from lazyds.convert.dataset import ORIGIN_ATTR
 from lazyds.convert.graphs import LayerGroup, block_keys, group_of
 from lazyds.digests import digest_arrays
@@ -43,7 +43,7 @@ from lazyds.fingerprint.code import (
 from lazyds.fingerprint.reach import DATA
 from lazyds.fingerprint.released_names import released_fields, released_name
 from lazyds.model.column import Column
-from lazyds.model.provenance import Provenance, Root, key_of, roots_of
+from lazyds.model.provenance import KnownRoot, Provenance, Root, key_of, roots_of
 
 _ATOMS = (type(None), bool, int, float, complex, bytes, range, type(Ellipsis))
 
@@ -189,9 +189,23 @@ class Fingerprinter:
 
     def _provenance(self, provenance: Provenance) -> str:
         if id(provenance) not in self._memo:
-            self.roots.update({root.token: root for root in roots_of(provenance)})
-            self._memo[id(provenance)] = provenance, self._key(provenance)
+            roots, keyed = list(roots_of(provenance)), provenance
+            if any(isinstance(root, GraphRoot) for root in roots):
+                keyed = self._with_graphs(provenance)
+                roots = [root for root in roots if not isinstance(root, GraphRoot)]
+            self.roots.update({root.token: root for root in roots})
+            self._memo[id(provenance)] = provenance, self._key(keyed)
         return self._memo[id(provenance)][1]
+
+    def _with_graphs(self, node: Provenance) -> Provenance:
+        """A tree in which each dask array that windows read is known by its graph."""
+        if not isinstance(node, tuple):
+            return node
+        if node[0] == "windows" and isinstance(root := node[1], GraphRoot):
+            return ("windows", KnownRoot(root.token, self.of(root.column)), *node[2:])
+        same = type(node)(map(self._with_graphs, node))
+        getattr(same, "__dict__", {}).update(getattr(node, "__dict__", {}))
+        return same
 
     def _key(self, provenance: Provenance) -> str:
         return key_of(provenance)

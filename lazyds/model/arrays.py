@@ -12,6 +12,7 @@ import numpy as np
 
 from lazyds.errors import CacheError
 from lazyds.model.column import TEXT, Array, Column
+from lazyds.model.crops import Shape, crop_array
 from lazyds.model.provenance import Provenance
 from lazyds.model.runs import Rows, offsets_of
 from lazyds.threads import cached_property
@@ -32,6 +33,9 @@ class MemoryColumn(Column):
 
     def read(self, start: int, stop: int) -> Array:
         return self.array[start:stop].copy()
+
+    def crops(self, rows: Rows, corners: Rows, shape: Shape) -> Array:
+        return crop_array(self.array, rows, corners, shape)
 
     def load(self) -> Array:
         return self.array.copy()

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 
 from lazyds.digests import digest_arrays
 from lazyds.errors import LazydsError
+from lazyds.model.crops import Shape, crop_array
 from lazyds.model.provenance import ChunksRoot, KnownRoot, Provenance, Root, without_chunks
-from lazyds.model.runs import Rows, expand_runs, merge_runs, offsets_of
+from lazyds.model.runs import Rows, expand_runs, group_by, merge_runs, offsets_of
 from lazyds.model.text import LONG_STRING_BYTES, sampled_string_bytes
 from lazyds.threads import cached_property
 
@@ -126,6 +127,24 @@ class Column:
         out = self.empty(offsets[-1])
         for start, begin, end in zip(starts.tolist(), offsets, offsets[1:], strict=False):
             out[begin:end] = self.read(start, start + end - begin)
+        return out
+
+    def crops(self, rows: Rows, corners: Rows, shape: Shape) -> Array:
+        """A box of one shape out of each of some rows. Override it to read less than the rows.
+
+        `corners` has, for each row, where its box starts along each later axis.
+        """
+        out = np.empty((len(rows), *shape), self.dtype)
+        unit = max(self.grain, self.block_rows or 1)
+        distinct, inverse = np.unique(rows, return_inverse=True)
+        # Rows are read a slab at a time, and those of one chunk together.
+        bands = np.searchsorted(distinct // unit, distinct // unit)
+        slabs = bands // max(1, SLAB_BYTES // max(1, self.row_bytes))
+        for slab, at in group_by(slabs[inverse]):
+            low, high = np.searchsorted(slabs, [slab, slab + 1])
+            out[at] = crop_array(
+                self.take(distinct[low:high]), inverse[at] - low, corners[at], shape
+            )
         return out
 
     def load(self) -> Array:
@@ -249,6 +268,9 @@ class SliceView(ColumnView):
     def runs(self, starts: Rows, counts: Rows) -> Array:
         return self.column.runs(starts + self.start, counts)
 
+    def crops(self, rows: Rows, corners: Rows, shape: Shape) -> Array:
+        return self.column.crops(rows + self.start, corners, shape)
+
     def apply(self, *arrays: Any) -> Any:
         return arrays[0][self.start : self.start + len(self)]
 
@@ -267,6 +289,9 @@ class RowsView(ColumnView):
 
     def take(self, rows: Rows) -> Array:
         return self.column.take(self.rows[rows])
+
+    def crops(self, rows: Rows, corners: Rows, shape: Shape) -> Array:
+        return self.column.crops(self.rows[rows], corners, shape)
 
     def apply(self, *arrays: Any) -> Any:
         return arrays[0][self.rows]

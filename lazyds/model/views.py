@@ -8,6 +8,7 @@ import numpy as np
 from lazyds.digests import digest_arrays
 from lazyds.model.arrays import MemoryColumn
 from lazyds.model.column import Array, Column, ColumnView, RowsView, RunColumn
+from lazyds.model.crops import Shape
 from lazyds.model.provenance import ChunksRoot, Joined, Provenance, Root, joined
 from lazyds.model.runs import Rows, cut_runs, expand_runs, group_by, merge_runs, offsets_of
 from lazyds.threads import cached_property
@@ -31,6 +32,9 @@ class RootedView(ColumnView):
 
     def runs(self, starts: Rows, counts: Rows) -> Array:
         return self.column.runs(starts, counts)
+
+    def crops(self, rows: Rows, corners: Rows, shape: Shape) -> Array:
+        return self.column.crops(rows, corners, shape)
 
     def load(self) -> Array:
         return self.column.load()
@@ -97,6 +101,9 @@ class ElementwiseView(ColumnView):
     def runs(self, starts: Rows, counts: Rows) -> Array:
         return self.function(self.column.runs(starts, counts))
 
+    def crops(self, rows: Rows, corners: Rows, shape: Shape) -> Array:
+        return self.function(self.column.crops(rows, corners, shape))
+
     def load(self) -> Array:
         return super().load() if self.shape else np.asarray(self.function(self.column.load()))
 
@@ -121,6 +128,12 @@ class JoinedView(ColumnView):
         out = self.empty(len(rows))
         for index, at in group_by(np.searchsorted(self.bounds, rows, "right") - 1):
             out[at] = self.inputs[index].take(rows[at] - self.bounds[index])
+        return out
+
+    def crops(self, rows: Rows, corners: Rows, shape: Shape) -> Array:
+        out = np.empty((len(rows), *shape), self.dtype)
+        for index, at in group_by(np.searchsorted(self.bounds, rows, "right") - 1):
+            out[at] = self.inputs[index].crops(rows[at] - self.bounds[index], corners[at], shape)
         return out
 
     def read(self, start: int, stop: int) -> Array:

@@ -90,6 +90,10 @@ def codes_of(table: Table, what: Any) -> Rows:
         values = field.column.load() if field.dims[0] == SAMPLE else np.empty((0, 0))
     else:
         values = np.asarray(what)
+    # In windows, a variable that has one value in each run has it at every step.
+    is_stepped = isinstance(what, str) and values.ndim == 2 and field.dims[-1].endswith("step")
+    if is_stepped and (values == values[:, :1]).all():
+        values = values[:, :1]
     if values.shape not in ((len(table),), (len(table), 1)):
         name = repr(what) if isinstance(what, str) else f"An array of shape {values.shape}"
         raise DatasetError(

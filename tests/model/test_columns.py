@@ -15,17 +15,21 @@ import lazyds
 from lazyds.convert.blocks import computation_of
 from lazyds.convert.columns import DaskColumn
 from lazyds.convert.dataset import from_dataset
+from lazyds.model.anchors import AnchorAxis, AnchorGrid, Cut
 from lazyds.model.arrays import ConstantColumn, MemoryColumn
 from lazyds.model.column import Column, ColumnView, RowsView, SliceView
 from lazyds.model.runs import expand_runs
 from lazyds.model.views import ElementwiseView, JoinedStartsColumn, JoinedView, RootedView, RunsView
+from lazyds.model.windows import WindowView
 from lazyds.sources.arrays.ragged import FlatRowsColumn
 from tests.making import ragged
 from tests.sources.images.making import picture, write_tar
 from tests.sources.zarr.making import write_frames
 
 HAS_TORCH = importlib.util.find_spec("torch") is not None
+GRID = AnchorGrid((AnchorAxis.fit(np.array([0, 4, 10]), 1, 0, 2),))
 VIEWS = {
+    WindowView: lambda column: WindowView(column, GRID, (Cut(0, np.array([2, 0])),)),
     SliceView: lambda column: SliceView(column, 2, 9),
     RowsView: lambda column: RowsView(column, np.array([7, 1, 1, 4])),
     RunsView: lambda column: RunsView(column, np.array([6, 0]), np.array([3, 2])),
@@ -61,6 +65,7 @@ def examples(tmp_path_factory):
     members = {f"a/{n}.png": picture(n) for n in range(5)} | {f"a/{n}.txt": b"x" for n in range(5)}
     write_tar(folder / "a.tar", members)
     np.save(folder / "a.npy", values.astype(">i4"))
+    foreign_rows = xr.Dataset({"x": (("sample", "k"), values)})
     sources = [
         lazyds.HDF5(folder / "a.h5"),
         lazyds.NumPy(folder / "a.npy", sample_dim=1),
@@ -72,6 +77,7 @@ def examples(tmp_path_factory):
     ]
     datasets = [lazyds.open(source, cache_dir=folder) for source in sources]
     datasets.append(lazyds.materialize(sources[0], cache_dir=folder, shard_bytes=20_000))
+    datasets.append(lazyds.windows(foreign_rows, {"sample": 2, "k": 3}, stride={"k": 400}, pad=0))
     foreign = xr.Dataset({"x": (("sample", "k"), values)})
     columns = [
         ConstantColumn(3, 5),
@@ -112,6 +118,11 @@ def test_all_reads_of_a_column_agree(kind, examples):
             same(each.part(start, size).load(), whole[start:])
             same(each.pick(rows).load(), whole[rows])
             each.release()
+        if column.shape[1:] and all(column.shape):
+            box = tuple(-(-n // 2) for n in column.shape[1:])
+            corners = rng.integers(np.subtract(column.shape[1:], box) + 1, size=(7, len(box)))
+            boxes = [whole[r, *map(slice, c, c + box)] for r, c in zip(rows, corners, strict=True)]
+            same(column.crops(rows, corners, box), np.stack(boxes, dtype=whole.dtype))
         assert not np.shares_memory(column.read(0, size), column.read(0, size))
 
 

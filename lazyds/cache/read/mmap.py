@@ -21,6 +21,7 @@ from lazyds.cache.format.shards import ShardInfo
 from lazyds.cache.read.paging import Paging, disk_activity, will_need
 from lazyds.cache.read.ranges import RangeReadColumn
 from lazyds.model.column import Allowance, Array, Column
+from lazyds.model.crops import Shape, byte_strides, gather_boxes
 from lazyds.model.runs import Rows, cut_runs, offsets_of
 from lazyds.storage.store import LocalStore
 from lazyds.threads import cached_property
@@ -136,6 +137,11 @@ class ShardMaps:
             rows = np.ndarray((count, size), np.uint8, span, strides=(1, 1))
         return rows[addresses - low].view(np.uint8).reshape(-1, size)
 
+    def boxes(self, addresses: Rows, shape: Shape) -> Array:
+        """The box of a row's values that starts at each address."""
+        (low, span), layout = self._spanned(), self.layout
+        return gather_boxes(span, addresses - low, shape, layout.shape[1:], layout.dtype)
+
     def copy(self, addresses: Rows, sizes: Rows) -> Array:
         """Stretches of bytes, end to end."""
         (low, span), edges = self._spanned(), offsets_of(sizes).tolist()
@@ -213,6 +219,16 @@ class MmapColumn(RangeReadColumn):
                 copies = maps.gather(each_row, row_bytes)
             self._check(maps, numbers)
         return copies.view(self.dtype).reshape(-1, *self.shape[1:])
+
+    def crops(self, rows: Rows, corners: Rows, shape: Shape) -> Array:
+        maps, (numbers, within) = self._maps, np.divmod(rows, self.layout.chunk_rows)
+        if not (len(rows) and self.layout.row_bytes and (starts := self._map(maps, numbers)).all()):
+            return super().crops(rows, corners, shape)
+        strides = np.array(byte_strides(self.shape[1:], self.dtype))
+        with maps.reading(numbers):
+            boxes = maps.boxes(starts + within * self.layout.row_bytes + corners @ strides, shape)
+            self._check(maps, numbers)
+        return boxes
 
     def _map(self, maps: ShardMaps, numbers: Rows) -> Rows:
         """The address of each chunk, or zero where there is no room to map its shard."""
