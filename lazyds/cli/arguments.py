@@ -1,6 +1,7 @@
 """The arguments that several commands share, and what they stand for."""
 
 import argparse
+import ast
 import contextlib
 import dataclasses
 import json
@@ -57,8 +58,8 @@ def add_source(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", nargs="+", help="a cache, or a source's files, folder, glob or URL")
     group = parser.add_argument_group("source options")
     group.add_argument("--kind", choices=KINDS, help="default: told from the file")
-    group.add_argument("--keys", type=names, help="HDF5 names, with commas")
-    group.add_argument("--group", help="the HDF5 group to read")
+    group.add_argument("--keys", type=names, help="the arrays to read, with commas")
+    group.add_argument("--group", help="the HDF5 or Zarr group to read")
     group.add_argument("--size", type=count, help="crop and resize images to this square")
     group.add_argument("--class-map", metavar="FILE", help="the classes' numbers")
     group.add_argument("--labels", metavar="FILE", help="each image's class, for a flat archive")
@@ -73,7 +74,8 @@ def add_source(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=_option,
         metavar="NAME=VALUE",
-        help="any other argument of the source; the value is JSON or plain text",
+        help="any other argument of the source, such as sample_dim=time or decode_cf=True; the "
+        "value is JSON, a Python literal or plain text",
     )
 
 
@@ -153,4 +155,8 @@ def _option(text: str) -> tuple[str, Any]:
     try:
         return name, json.loads(value)
     except ValueError:
+        # Messages give their advice as Python, such as dims={'x': ('sample', 'y')}.
+        if value.startswith(("{", "[", "(", "'")):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError):
+                return name, ast.literal_eval(value)
         return name, _PYTHON_WORDS.get(value, value)

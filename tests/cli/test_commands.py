@@ -210,3 +210,9 @@ def test_no_command_prints_a_control_character(run, tmp_path, capsys):
         run("ls", folder)
     for text in (*shown, capsys.readouterr().err):
         assert "a\\x1b[2Jb" in text and "\x1b" not in text
+
+
+@pytest.mark.parametrize("advice", ["dims={'data': ('x', 'sample')}", "sample_dim='file'"])
+def test_an_option_may_be_written_as_messages_write_it(run, tmp_path, advice):
+    np.save(tmp_path / "a.npy", np.ones((3, 1)))
+    assert run("info", tmp_path / "a.npy", "--option", advice, "--json")["samples"] == 1
