@@ -1,5 +1,6 @@
 """Where the arrays of a `.npy` or `.npz` file lie, and reading them there."""
 
+import contextlib
 import functools
 import math
 import struct
@@ -40,6 +41,13 @@ class _Header:
     is_fortran: bool
     dtype: np.dtype[Any]
     offset: int
+    is_utf8: bool
+
+    def field_name(self, stored: str) -> str:
+        """NumPy's public header readers take all text for Latin-1, which version 3 is not."""
+        with contextlib.suppress(UnicodeError):
+            stored = stored.encode("latin-1").decode() if self.is_utf8 else stored
+        return variable_name(stored)
 
 
 class NpyFileColumn(Column):
@@ -96,7 +104,7 @@ def describe_file(workspace: Workspace, file: LocalFile, chosen: bool) -> ArrayF
             left_out[key] = why
             continue
         for field, inner, dtype in leaves(header.dtype):
-            name, shape = ".".join([key, *map(variable_name, field)]), (*header.shape, *inner)
+            name, shape = ".".join([key, *map(header.field_name, field)]), (*header.shape, *inner)
             if dtype.kind == "V" or dtype.char in "gG":
                 left_out[name] = f"its type, {dtype}, has no place in Zarr"
                 continue
@@ -141,7 +149,8 @@ def _members(workspace: Workspace, file: LocalFile) -> Iterator[tuple[str, _Head
 
 def _header(content: IO[bytes], label: str, size: int) -> _Header:
     try:
-        is_first = np.lib.format.read_magic(content) == (1, 0)
+        version = np.lib.format.read_magic(content)
+        is_first = version == (1, 0)
         read = (
             np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
         )
@@ -153,7 +162,7 @@ def _header(content: IO[bytes], label: str, size: int) -> _Header:
         raise SourceError(
             f"{label} has {size} bytes, but its shape {shape} takes {needed}. {_AGAIN}"
         )
-    return _Header(label, shape, is_fortran, dtype, content.tell())
+    return _Header(label, shape, is_fortran, dtype, content.tell(), version >= (3, 0))
 
 
 def _in_zip(

@@ -52,7 +52,20 @@ def with_dims(file: ArrayFile, options: ArrayOptions) -> ArrayFile:
     for dim, (size, _) in sizes.items():
         if dim in file.arrays and dim not in named and file.arrays[dim].shape == (size,):
             named[dim] = replace(file.arrays[dim], dims=(dim,))
-    return replace(file, arrays=file.arrays | named)
+    # A file's dimension that one array calls `sample` is that for its other arrays too.
+    renamed = {
+        old
+        for name, each in named.items()
+        for old, new in zip(file.arrays[name].dims, each.dims, strict=False)
+        if old and new == SAMPLE and options.sample_dim != EACH_FILE
+    }
+    arrays = {}
+    for name, each in (file.arrays | named).items():
+        each = replace(each, is_coord=each.is_coord or each.dims == (name,))
+        if name not in named and sum(dim in renamed for dim in each.dims) == 1:
+            each = replace(each, dims=tuple(SAMPLE if d in renamed else d for d in each.dims))
+        arrays[name] = each
+    return replace(file, arrays=arrays)
 
 
 def sample_axes(file: ArrayFile, options: ArrayOptions, *, chosen: bool) -> dict[str, int]:
@@ -73,7 +86,10 @@ def sample_axes(file: ArrayFile, options: ArrayOptions, *, chosen: bool) -> dict
                 f"No array of {file.label} has a dimension {asked!r}. Its dimensions are {known}. "
                 "Give sample_dim one of those or an axis number, or name the axes with dims=."
             )
-        return named_axes
+        lengths = {arrays[name].shape[axis] for name, axis in named_axes.items()}
+        # Labels that `dims` does not mention follow the samples, whatever it calls those.
+        alike = [n for n, e in arrays.items() if not any(e.dims) and e.shape[0] in lengths]
+        return dict.fromkeys(alike if options.sample_dim in given else (), 0) | named_axes
     axes = dict.fromkeys(arrays, 0) | named_axes
     if asked is not None:
         axes = _numbered_axes(arrays, asked, file.label) | named_axes

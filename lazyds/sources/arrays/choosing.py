@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from lazyds.errors import SourceError
+from lazyds.sources.arrays.ragged import require_rows, sparse_prefixes
 from lazyds.sources.arrays.stored import ArrayFile, StoredArray
 from lazyds.sources.hdf5.names import Keys, collision, paths_by_name, variable_name
 
@@ -32,11 +33,27 @@ def choose(file: ArrayFile, keys: Keys) -> ArrayFile:
                 raise collision(name + each[len(old) :], other.label, array.label)
         taken.update(found)
         attrs |= {name + n[len(old) :]: v for n, v in file.attrs.items() if n.startswith(f"{old}.")}
+    # What says how a matrix is stored need not be among the keys.
+    for prefix in sparse_prefixes(sorted(taken)):
+        require_rows(file, prefix)
     asked = set(arrays)
     for name in [each for array in arrays.values() for each in coordinate_names(array)]:
         if name in file.arrays and name not in taken:
             arrays.setdefault(name, file.arrays[name])
     return replace(file, arrays=arrays, attrs=attrs, left_out={}, unasked=arrays.keys() - asked)
+
+
+def without_misfits(file: ArrayFile) -> ArrayFile:
+    """A file without the scales that `keys` did not name and that lack a value for each step."""
+    misfits = {
+        dim
+        for name, each in file.arrays.items()
+        for dim, size in zip(each.dims, each.shape, strict=False)
+        if name not in file.unasked
+        and dim in file.unasked & file.arrays.keys()
+        and file.arrays[str(dim)].shape != (size,)
+    }
+    return replace(file, arrays={n: e for n, e in file.arrays.items() if n not in misfits})
 
 
 def coordinate_names(array: StoredArray) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -42,6 +42,25 @@ def decoded(file: ArrayFile) -> ArrayFile:
             each = _characters(each, each.as_bytes())
         arrays[name] = each
     return replace(file, arrays=arrays, attrs=attrs)
+
+
+def promoted(files: Sequence[ArrayFile]) -> list[ArrayFile]:
+    """Decoded files with one float type for each array, since its packing decides a file's own."""
+    changed = [dict(file.arrays) for file in files]
+    for name in set.intersection(*map(set, changed)):
+        types = {arrays[name].dtype for arrays in changed}
+        is_exact = all(t.kind == "f" or (t.kind in "iu" and t.itemsize < 8) for t in types)
+        if not is_exact or (dtype := np.result_type(*types)).kind != "f":
+            continue
+        for arrays in changed:
+            if (each := arrays[name]).dtype != dtype:
+                column = functools.partial(_as_type, each, dtype)
+                arrays[name] = replace(each, dtype=dtype, column=column)
+    return [replace(file, arrays=arrays) for file, arrays in zip(files, changed, strict=True)]
+
+
+def _as_type(array: StoredArray, dtype: np.dtype[Any], axis: int) -> Column:
+    return ElementwiseView(array.column(axis), functools.partial(np.asarray, dtype=dtype), dtype)
 
 
 def _squeezed(attrs: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,9 +11,15 @@ from lazyds.imaging.decode import ImageDecoder
 from lazyds.model.arrays import MemoryColumn
 from lazyds.model.column import Array, Column, RunColumn
 from lazyds.model.runs import Rows, cut_runs, offsets_of
-from lazyds.model.table import Ragged
+from lazyds.model.table import SAMPLE, Ragged
+from lazyds.sources.arrays.axes import with_axis_first
+from lazyds.sources.arrays.options import ArrayOptions, SampleDim
 from lazyds.sources.arrays.stored import ArrayFile, StoredArray
 from lazyds.sources.hdf5.names import variable_name
+
+# The attrs in which a sparse matrix's group says how it is stored.
+FORMAT_ATTRS = ("encoding-type", "h5sparse_format")
+_NOT_BY_ROW = {"csc": "column", "coo": "single value", "bsr": "block", "dia": "diagonal"}
 
 
 def ragged_from(counts: Sequence[int] | Rows) -> Ragged:
@@ -31,11 +37,14 @@ def sparse_prefixes(names: Sequence[str]) -> list[str]:
 def with_sparse_rows(file: ArrayFile) -> ArrayFile:
     """A file in which each sparse matrix's `data` and `indices` are ragged, with a row each."""
     arrays, attrs = dict(file.arrays), dict(file.attrs)
+    for prefix in (name.removesuffix("format") for name in arrays if name.endswith("format")):
+        if {f"{prefix}data", f"{prefix}shape"} <= arrays.keys():
+            require_rows(file, prefix)
     for prefix in sparse_prefixes(list(arrays)):
         data, indices, edges = (arrays[prefix + name] for name in ("data", "indices", "indptr"))
         if any(len(each.shape) != 1 or each.ragged for each in (data, indices, edges)):
             continue
-        _require_rows(file, prefix)
+        require_rows(file, prefix)
         bounds = edges.column(0).load()
         counts: Array = np.diff(bounds.astype(np.int64) if bounds.dtype.kind in "iu" else [0, -1])
         if (counts < 0).any() or bounds[:1].any() or not counts.sum() == data.size == indices.size:
@@ -61,23 +70,24 @@ def with_sparse_rows(file: ArrayFile) -> ArrayFile:
     return replace(file, arrays=arrays, attrs=attrs)
 
 
-def _require_rows(file: ArrayFile, prefix: str) -> None:
+def require_rows(file: ArrayFile, prefix: str) -> None:
     """10x calls its cells columns, and names no format. Those that name one have cells in rows."""
-    said = [file.attrs.get(prefix + name) for name in ("encoding-type", "h5sparse_format")]
+    said = [file.attrs.get(prefix + name) for name in FORMAT_ATTRS]
     if (own := file.arrays.get(f"{prefix}format")) and not own.shape:
         said.append(own.column(0).load())
-    if any(str(each).startswith("csc") for each in said):
+    for layout in {str(each).partition("_")[0] for each in said} & _NOT_BY_ROW.keys():
+        name = f" {prefix.rstrip('.')!r}" if prefix else ""
         raise SourceError(
-            f"The sparse matrix {prefix.rstrip('.')!r} in {file.label} is stored by column, so its "
+            f"The sparse matrix{name} in {file.label} is stored by {_NOT_BY_ROW[layout]}, so its "
             "rows cannot be read one by one. Save it as CSR, with .tocsr(), or leave it out with "
             "keys=."
         )
 
 
-def with_images(file: ArrayFile, keys: Sequence[str]) -> ArrayFile:
+def with_images(file: ArrayFile, options: ArrayOptions) -> ArrayFile:
     """A file in which the named arrays are ragged bytes, marked as image files."""
     arrays = dict(file.arrays)
-    for name in map(variable_name, keys):
+    for name in map(variable_name, options.images):
         if name not in arrays:
             raise SourceError(
                 f"images= names {name!r}, which is not among the arrays read from {file.label}: "
@@ -93,12 +103,18 @@ def with_images(file: ArrayFile, keys: Sequence[str]) -> ArrayFile:
                 "group of frames for each episode, use lazyds.Records."
             )
         if not each.ragged:
+            if len(given.shape) == 2 and _has_images_in_columns(given, options.sample_dim):
+                each = with_axis_first(each, 1)
             # Decoders ignore the padding, and some formats may end in zeros of their own.
             rows = functools.partial(ragged_from, np.full(each.shape[0], each.shape[1]))
             flat = functools.partial(_flattened, each)
             each = replace(each, shape=each.shape[:1], dims=each.dims[:1], column=flat, ragged=rows)
         arrays[name] = replace(each, attrs=each.attrs | ImageDecoder("RGB", False).attrs())
     return replace(file, arrays=arrays)
+
+
+def _has_images_in_columns(array: StoredArray, sample_dim: SampleDim) -> bool:
+    return sample_dim in (1, -1) or array.dims[1] in {SAMPLE, sample_dim} - {None}
 
 
 def _flattened(array: StoredArray, axis: int) -> Column:

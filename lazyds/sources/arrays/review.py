@@ -45,12 +45,19 @@ def _is_outdated(table: Table, along: dict[str, Field]) -> bool:
     )
 
 
+def _largest(along: dict[str, Field]) -> str:
+    return max(along, key=lambda name: math.prod(along[name].column.shape))
+
+
 def _wrong_axis(table: Table, along: dict[str, Field], files: int) -> Iterator[str]:
-    name = max(along, key=lambda name: math.prod(along[name].column.shape))
+    name = _largest(along)
     shape, count = along[name].column.shape, len(table)
     rows = [n for n, f in table.fields.items() if n not in along and f.column.shape[:-1] == (1,)]
+    # Beside a tall matrix, a single row is more likely its columns' means.
+    may_be_reversed = shape[-1] > count or "MATLAB_class" in along[name].attrs
     for row in rows:
-        if (size := table.fields[row].column.shape[1]) > 1 and size in (count, shape[-1]):
+        size = table.fields[row].column.shape[1]
+        if size > 1 and (size == count or (size == shape[-1] and may_be_reversed)):
             option = f"dims={{{row!r}: ('one', 'sample')}}" if size == count else "sample_dim=-1"
             yield (
                 f"{row!r} has shape (1, {size}), as MATLAB stores a column, and is in no sample. "
@@ -82,7 +89,9 @@ def _wrong_axis(table: Table, along: dict[str, Field], files: int) -> Iterator[s
 
 def _side_by_side(along: dict[str, Field]) -> Iterator[str]:
     names = list(along)
-    if len({word[:3].lower() for name in names for word in _SPLITS.findall(name)}) > 1:
+    splits = {word[:3].lower() for name in names for word in _SPLITS.findall(name)}
+    # Beside larger data, such names are those of masks that say which split a sample is in.
+    if len(splits) > 1 and _SPLITS.search(_largest(along)):
         yield (
             f"Each sample has a row of all of {[n for n in names if _SPLITS.search(n)][:6]}, which "
             "look like separate splits. Choose one with group= or keys=."

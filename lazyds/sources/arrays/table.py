@@ -21,7 +21,8 @@ from lazyds.sources.arrays.axes import (
     with_axis_first,
     with_dims,
 )
-from lazyds.sources.arrays.decoding import decoded
+from lazyds.sources.arrays.choosing import without_misfits
+from lazyds.sources.arrays.decoding import decoded, promoted
 from lazyds.sources.arrays.each_file import as_single_samples
 from lazyds.sources.arrays.options import EACH_FILE, ArrayOptions
 from lazyds.sources.arrays.ragged import with_images, with_sparse_rows
@@ -114,12 +115,14 @@ def _joined(files: Sequence[ArrayFile], options: ArrayOptions, chosen: bool, gro
 
 
 def _prepared(files: Sequence[ArrayFile], options: ArrayOptions) -> list[ArrayFile]:
-    files = [with_dims(decoded(file) if options.decode_cf else file, options) for file in files]
+    if options.decode_cf:
+        files = promoted([decoded(file) for file in files])
+    files = [with_dims(without_misfits(file), options) for file in files]
     if options.sample_dim == EACH_FILE:
         files = as_single_samples(files, list(map(variable_name, options.images)))
     else:
         files = list(map(with_sparse_rows, files))
-    return [with_images(file, options.images) for file in files]
+    return [with_images(file, options) for file in files]
 
 
 def _aligned(file: ArrayFile, model: ArrayFile, axes: dict[str, int]) -> ArrayFile:

@@ -10,6 +10,7 @@ import h5py
 
 from lazyds.errors import MissingFileError, SourceError
 from lazyds.fetch.workspace import Workspace
+from lazyds.sources.arrays.ragged import FORMAT_ATTRS
 from lazyds.sources.hdf5.arrays.links import Backing, Link, LinkKind
 from lazyds.sources.hdf5.arrays.variables import (
     DatasetStorage,
@@ -201,6 +202,11 @@ class ArrayWalk:
 
     def _add_dataset(self, node: _Node, name: str, field: str | None) -> None:
         storage = self._storage(node)
+        if f".{name}".endswith(".indptr"):
+            # `keys` may name a sparse matrix's arrays, and not the group that says how they lie.
+            said = read_attrs(node.obj.parent)
+            for key in said.keys() & FORMAT_ATTRS:
+                self.attrs.setdefault(name.removesuffix("indptr") + key, said[key])
         for fields, variable in (
             [((), storage)] if isinstance(storage, str) else variables_of(node.obj, storage)
         ):
