@@ -111,11 +111,10 @@ def _decode(attrs: Mapping[str, Any], values: Array) -> xr.Variable:
 
 
 def _values(attrs: Mapping[str, Any], label: str, dtype: np.dtype[Any], stored: Array) -> Array:
-    return (
-        conform(_decode(attrs, stored).values, label, dtype)
-        if stored.size
-        else stored.astype(dtype)
-    )
+    if not stored.size:
+        return stored.astype(dtype)
+    # Times come back from pandas read-only, and torch warns of those.
+    return np.require(conform(_decode(attrs, stored).values, label, dtype), requirements="W")
 
 
 def _lazily(array: StoredArray, dtype: np.dtype[Any], axis: int) -> Column:

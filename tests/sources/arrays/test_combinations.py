@@ -110,3 +110,12 @@ def test_npy_fields_with_names_beyond_latin_1(tmp_path):
         np.lib.format.write_array(file, np.ones(2, [("é", "i4"), ("温度", "f4")]), (3, 0))
     ds = lazyds.open(tmp_path / "a.npy")
     assert set(ds) == {"data.é", "data.温度"} and ds["data.温度"].values.tolist() == [1, 1]
+
+
+def test_decoded_durations_reach_torch_without_a_warning(tmp_path):
+    adapters = pytest.importorskip("lazyds.torch", exc_type=ImportError)
+    hours = np.arange(4).astype("m8[h]").astype("m8[ns]")
+    xr.Dataset({"lead": ("sample", hours)}).to_zarr(tmp_path / "a.zarr", consolidated=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert adapters.MapDataset(lazyds.open(tmp_path / "a.zarr"))[1]["lead"] == 3600 * 10**9
