@@ -5,6 +5,7 @@ import tarfile
 
 import h5py
 import numpy as np
+import xarray as xr
 from PIL import Image, ImageColor, ImageDraw
 
 # Each class's share of the images, and its corners' distances from its centre.
@@ -59,3 +60,34 @@ def write_rings(path):
             group["positions"] = atoms + jitter
             group["positions"].attrs["units"] = "angstrom"
             group["energy"] = (jitter**2).sum((1, 2))
+
+
+def write_weather(path):
+    """A Zarr store of six years of daily maps, on which highs and lows drift east.
+
+    The air warms where it flows from the south. Ten days of March 2016 are missing.
+    """
+    rng = np.random.default_rng(0)
+    days = np.arange("2015", "2021", dtype="datetime64[D]")
+    lat, lon = np.linspace(70, 25, 16), np.arange(32) * 11.25
+    ky, kx = np.fft.fftfreq(len(lat))[:, None], np.fft.fftfreq(len(lon))
+    smooth, drift = np.exp(-60 * (ky**2 + kx**2)), np.exp(-2j * np.pi * 1.5 * kx)
+    highs, warmth, maps = 0, 0, []
+    for _ in days:
+        chance = smooth * np.fft.fft2(rng.normal(size=(2, len(lat), len(lon))))
+        warmth = 0.8 * drift * warmth + 2j * kx * highs + 0.6 * chance[0]
+        highs = 0.93 * drift * highs + chance[1]
+        maps.append(np.fft.ifft2([highs, warmth]).real)
+    highs, warmth = np.swapaxes(maps, 0, 1)
+    season = -8 * np.cos(2 * np.pi * np.arange(len(days)) / 365.25)[:, None, None]
+    fields = {
+        "pressure": (1013 + 25 * highs, "hPa"),
+        "temperature": (305 - 0.45 * lat[:, None] + season + 18 * warmth, "K"),
+    }
+    dims = ("time", "lat", "lon")
+    ds = xr.Dataset(
+        {name: (dims, each.astype("f4"), {"units": unit}) for name, (each, unit) in fields.items()},
+        {"time": days.astype("datetime64[ns]"), "lat": lat, "lon": lon},
+    )
+    ds = ds.drop_sel(time=np.arange("2016-03-10", "2016-03-20", dtype="datetime64[D]"))
+    ds.chunk(time=128).to_zarr(path, consolidated=False)

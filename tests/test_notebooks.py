@@ -16,7 +16,8 @@ import pytest
 import lazyds
 
 NOTEBOOKS = Path(__file__).parent.parent / "notebooks"
-PICTURES = {"explore": 6, "preprocess": 3, "resume": 2}
+PICTURES = {"explore": 6, "forecast": 3, "preprocess": 3, "resume": 2}
+TRAINING = {"forecast", "resume"}
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 needs_torch = pytest.mark.skipif(not HAS_TORCH, reason="needs torch")
 
@@ -95,7 +96,7 @@ def test_every_notebook_is_listed_and_saved_without_outputs():
 
 
 @pytest.mark.parametrize(
-    "name", ["explore", "preprocess", pytest.param("resume", marks=needs_torch)]
+    "name", [pytest.param(name, marks=[needs_torch] * (name in TRAINING)) for name in PICTURES]
 )
 @pytest.mark.slow
 def test_a_notebook_runs_and_leaves_nothing_behind(name, tmp_path):
@@ -103,13 +104,14 @@ def test_a_notebook_runs_and_leaves_nothing_behind(name, tmp_path):
         for number, cell in enumerate(client.nb.cells):
             client.execute_cell(cell, number)
         has_torch = Kernel(client).run("import sys; print('torch' in sys.modules)")
-    assert printed(has_torch, "stdout").strip() == str(name == "resume")
+    assert printed(has_torch, "stdout").strip() == str(name in TRAINING)
     outputs = [each for cell in client.nb.cells for each in cell.get("outputs", [])]
     assert len(shown(outputs, "image/png")) == PICTURES[name]
     assert "LazydsWarning" not in printed(outputs, "stderr")
     assert sorted(os.listdir(tmp_path / "work")) == sorted(os.listdir(NOTEBOOKS))
     assert not (tmp_path / "cache").exists()
     assert not list((tmp_path / "temp").rglob("shapes*"))
+    assert not list((tmp_path / "temp").rglob("weather*"))
 
 
 OPENING = """
