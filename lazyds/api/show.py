@@ -12,7 +12,8 @@ from PIL import Image
 
 from lazyds.convert.dataset import from_dataset
 from lazyds.errors import DatasetError
-from lazyds.imaging.panels import PanelReader, find_drawn, is_plain_image
+from lazyds.imaging.frame_files import decoded_frames, frame_sizes, holds_frame_files
+from lazyds.imaging.panels import Panel, PanelReader, captions_along, find_drawn, is_plain_image
 from lazyds.imaging.pictures import Picture, PictureReader, as_rgb
 from lazyds.model.column import Column
 from lazyds.model.runs import Rows
@@ -70,8 +71,14 @@ def show(
         return figures.bars(_class_counts(table, label, chosen)).displayed()
 
     key = find_drawn(table, key)
-    reader = None if is_plain_image(table.fields[key]) else PanelReader(table, key)
-    each = len(reader.channels) * len(reader.steps) if reader else 1
+    reader, channels, steps = None, [""], [""]
+    if are_frames := holds_frame_files(table.fields[key]):
+        sizes = frame_sizes(table, key)
+        steps = captions_along(table, sizes.dims[1], sizes.column.shape[1])
+    elif not is_plain_image(table.fields[key]):
+        reader = PanelReader(table, key)
+        channels, steps = reader.channels, reader.steps
+    each = len(channels) * len(steps)
     if chosen is None:
         # Of samples with many panels, as many as fit.
         wanted = min(n, len(table), n if each == 1 else max(1, MOST_SHOWN // each))
@@ -79,20 +86,22 @@ def show(
         chosen = np.sort(np.random.default_rng(seed).choice(len(table), wanted, replace=False))
     _check_count(len(chosen), each)
     label = label or next((name for name in usual if _is_single(table.fields[name])), None)
-    captions = _captions(table, label, chosen)
-    if reader is None:
-        images = [_thumbnail(picture) for picture in PictureReader(table, key).take(chosen)]
-        return figures.grid(images, captions, columns).displayed()
-    samples = reader.take(chosen)
     captions = [
-        (title, f"{place} {panel.caption}".strip())
-        for (title, place), panels in zip(captions, samples, strict=True)
-        for panel in panels
+        (title, " ".join(filter(None, (place, channel, step))))
+        for title, place in _captions(table, label, chosen)
+        for channel, step in itertools.product(channels, steps)
     ]
+    images: list[Image.Image | Panel]
+    if reader:
+        images = [*reader.take(chosen)]
+    elif are_frames:
+        images = [*map(_thumbnail, decoded_frames(table, key, chosen))]
+    else:
+        images = [*map(_thumbnail, PictureReader(table, key).take(chosen))]
     # Rows hold whole samples, or else whole runs of steps.
-    group = next((size for size in (each, len(reader.steps)) if 1 < size <= _MOST_COLUMNS), None)
+    group = next((size for size in (each, len(steps)) if 1 < size <= _MOST_COLUMNS), None)
     columns = columns or (group and group * max(1, 6 // group))
-    return figures.grid([*itertools.chain(*samples)], captions, columns).displayed()
+    return figures.grid(images, captions, columns).displayed()
 
 
 def _check_count(samples: int, each: int) -> None:

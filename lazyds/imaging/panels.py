@@ -1,6 +1,5 @@
 """Fields of numbers as flat panels to draw: one for each sample, channel and step."""
 
-import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from lazyds.errors import DatasetError
 from lazyds.imaging.fields import layout_of
+from lazyds.imaging.frame_files import holds_frame_files
 from lazyds.model.runs import Rows
 from lazyds.model.table import SAMPLE, Field, Table
 
@@ -42,12 +42,11 @@ class Panel:
 
     values: NDArray[np.float64]
     scale: Scale
-    caption: str
 
 
 def find_drawn(table: Table, key: str | None) -> str:
     """The variable to draw: `key`, else `image`, else the only images, else the only field."""
-    images = [name for name, each in table.fields.items() if is_plain_image(each)]
+    images = [n for n, f in table.fields.items() if is_plain_image(f) or holds_frame_files(f)]
     fields = [name for name, each in table.fields.items() if _is_field(each) and name not in images]
     if key is None:
         floats = [name for name in fields if table.fields[name].column.dtype.kind == "f"]
@@ -104,15 +103,15 @@ class PanelReader:
             and bool(dims[channel] == "channel" or _IMAGE_NAME.search(key))
         )
         self.steps, self.channels = (
-            [""] if axis is None else _captions(table, dims[axis], shape[axis])
+            [""] if axis is None else captions_along(table, dims[axis], shape[axis])
             for axis in (step, None if self._is_colour else channel)
         )
         units = f" ({field.attrs['units']})" if "units" in field.attrs else ""
         self._scales = [Scale(f"{key}{units} {each}".strip()) for each in self.channels]
 
-    def take(self, rows: Rows) -> list[list[Panel]]:
-        """Each sample's panels. Samples are read singly, since one may be large."""
-        panels = [list(self._panels(row)) for row in rows.tolist()]
+    def take(self, rows: Rows) -> list[Panel]:
+        """The panels by sample, channel and step. Samples are read singly: one may be large."""
+        panels = [panel for row in rows.tolist() for panel in self._panels(row)]
         scale, white = self._scales[0], 1 if self.field.column.dtype.kind in "fb" else 255
         if self._is_colour and scale.low >= 0 and scale.high <= white:
             # Pixels in the usual range are shown as they are.
@@ -125,13 +124,11 @@ class PanelReader:
         if self._is_colour:
             sample = np.moveaxis(sample, 0, -1)[None]
         stride = math.ceil(max(self._shape[2:]) / _MOST_SIDE)
-        pairs = itertools.product(enumerate(self.channels), enumerate(self.steps))
-        for (channel, channel_name), (step, step_name) in pairs:
+        for channel, step in np.ndindex(sample.shape[:2]):
             values, scale = self._known(sample[channel, step]), self._scales[channel]
             scale.low = float(np.fmin.reduce(values, None, initial=scale.low))
             scale.high = float(np.fmax.reduce(values, None, initial=scale.high))
-            caption = f"{channel_name} {step_name}".strip()
-            yield Panel(values[::stride, ::stride].copy(), scale, caption)
+            yield Panel(values[::stride, ::stride].copy(), scale)
 
     def _known(self, stored: NDArray[Any]) -> NDArray[np.float64]:
         missing = ~np.isfinite(stored)
@@ -141,7 +138,7 @@ class PanelReader:
         return np.where(missing, np.nan, stored.astype(np.float64))
 
 
-def _captions(table: Table, dim: str, size: int) -> list[str]:
+def captions_along(table: Table, dim: str, size: int) -> list[str]:
     """A caption for each place along a dimension, from its coordinate if it has one."""
     coord = table.fields.get(dim)
     values = coord.column.load() if coord and coord.dims == (dim,) else np.arange(size)

@@ -195,6 +195,21 @@ def test_three_steps_are_not_taken_for_colours(dtype):
     assert len(colour_bars(figure)) == 1
 
 
+@pytest.mark.parametrize("size", [None, 4], ids=["files", "pixels"])
+def test_each_frame_of_a_window_is_drawn(tmp_path, size):
+    (tmp_path / "clip").mkdir()
+    for number, colour in enumerate(colours(4).tolist()):
+        Image.new("RGB", (4 + 9 * number, 4), tuple(colour)).save(tmp_path / f"clip/{number}.png")
+    ds = lazyds.windows(lazyds.open(lazyds.Images(tmp_path, size=size)), {"sample": [-1, 1]})
+    figure = show(ds, [1, 0])
+    corners = np.array([each[0, 0] for each in drawn(figure)]) * (255 if size else 1)
+    assert np.allclose(corners, colours(4)[[1, 3, 0, 2]])
+    assert texts(figure)[1::2] == ["#1 step -1", "#1 step 1", "#0 step -1", "#0 step 1"]
+    for cut in () if size else (0, [1]):
+        with pytest.raises(lazyds.DatasetError, match="frames in 'image' were dropped or cut"):
+            show(ds.isel(step=cut))
+
+
 def test_bands_that_are_no_colours_get_a_panel_each():
     ds = abs(fields(("channel", *"yx"), (1, 2, 4, 5))).astype("u1")
     assert np.array_equal(drawn(show(ds)), ds.v[0])
