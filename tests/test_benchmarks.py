@@ -58,3 +58,13 @@ def test_the_growth_benchmark_runs():
     assert done.returncode == 0, (done.stdout, done.stderr)
     (fetched,) = (line for line in done.stdout.splitlines() if ": rows fetched, HTTP" in line)
     assert "met" in fetched
+
+
+@pytest.mark.slow
+def test_the_windows_benchmark_runs():
+    options = ["--quick", "--rounds", "1", "--only", "patches,steps"]
+    command = [sys.executable, "-m", "benchmarks.windows", *options]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+
+    assert done.returncode == 0, (done.stdout, done.stderr)
+    assert "patches / memory map" in done.stdout

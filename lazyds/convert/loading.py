@@ -1,5 +1,6 @@
 """Reading a whole table into memory, on several threads."""
 
+import functools
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import replace
@@ -10,6 +11,7 @@ from lazyds.convert.blocks import computation_of
 from lazyds.convert.columns import conform
 from lazyds.model.arrays import MemoryColumn, PackedTextColumn, pack_text
 from lazyds.model.column import SLAB_BYTES, TEXT, Array, Column, RowsView
+from lazyds.model.holding import holding
 from lazyds.model.runs import Rows, offsets_of
 from lazyds.model.table import Ragged, Table
 
@@ -21,9 +23,15 @@ def load_table(
     slab_bytes: int = SLAB_BYTES,
     advance: Callable[[int], object] = lambda size: None,
 ) -> Table:
-    """The same table, each of whose columns is what `hold` makes of its values."""
+    """The same table, each of whose columns is what `hold` makes of its values.
+
+    Of windows it is given the rows that they share.
+    """
 
     def load(name: str, column: Column) -> Column:
+        return holding(column, functools.partial(load_whole, name))
+
+    def load_whole(name: str, column: Column) -> Column:
         if column.dtype == TEXT and len(column.shape) == 1:
             return PackedTextColumn(*map(hold, _load_text(name, column, pool, slab_bytes, advance)))
         values = _load(name, column, pool, slab_bytes, advance)

@@ -9,8 +9,10 @@ import xarray as xr
 
 from lazyds.convert.dataset import from_dataset
 from lazyds.errors import DatasetError
+from lazyds.model.arrays import MemoryColumn
 from lazyds.model.column import Column
 from lazyds.model.table import RECORD, SAMPLE, Field, Table
+from lazyds.views.windows import ENCODED_FRAMES, FRAMES_DIM
 
 ImageLayout: TypeAlias = Literal["encoded", "chw", "hwc", "hw"]
 _CHANNELS = (1, 3, 4)
@@ -23,7 +25,7 @@ def layout_of(field: Field) -> ImageLayout | None:
         return None
     if len(shape) == 1 and str(field.attrs.get("encoded")) == "image":
         return "encoded"
-    if field.dims[:1] != (SAMPLE,):
+    if field.dims[:1] != (SAMPLE,) or _has_frames_dim(field):
         return None
     if len(shape) == 4 and "channel" in field.dims[1::2]:
         return "chw" if field.dims[1] == "channel" else "hwc"
@@ -32,9 +34,32 @@ def layout_of(field: Field) -> ImageLayout | None:
     return "hw" if len(shape) == 3 else None
 
 
-def find_image(table: Table, key: str | None = None) -> str:
+def _has_frames_dim(field: Field) -> bool:
+    return field.dims[1:2] == (str(field.attrs.get(FRAMES_DIM)),)
+
+
+def frame_of(field: Field) -> Field | None:
+    """A variable like one frame of this one, if it holds windows of images."""
+    shape, frame = field.column.shape, None
+    if str(field.attrs.get("encoded")) == ENCODED_FRAMES:
+        frame = Field(field.dims, field.column, field.attrs | {"encoded": "image"})
+    elif _has_frames_dim(field):
+        none = MemoryColumn(np.empty((0, *shape[2:]), field.column.dtype))
+        frame = Field((field.dims[0], *field.dims[2:]), none, field.attrs)
+    return frame if frame and layout_of(frame) else None
+
+
+def find_image(table: Table, key: str | None = None, *, or_frames: bool = False) -> str:
     """The name of the image variable: `key`, else `image`, else the only one there is."""
+    windows = [name for name, field in table.fields.items() if frame_of(field)]
     found = [name for name, field in table.fields.items() if layout_of(field)]
+    if or_frames:
+        found += windows
+    elif key in windows or (key is None and windows and (not found or "image" in windows)):
+        raise DatasetError(
+            f"{windows} hold windows of several images for each sample, and this takes one. Use "
+            "the dataset that they are windows of."
+        )
     if key is None and ("image" in found or len(found) == 1):
         return "image" if "image" in found else found[0]
     if key is not None and key in found:

@@ -6,7 +6,7 @@ import math
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tokenize import TokenError
@@ -19,6 +19,7 @@ from lazyds.errors import SourceError
 from lazyds.fetch.unpack import UnpackLimits
 from lazyds.fetch.workspace import Workspace
 from lazyds.model.column import Array, Column
+from lazyds.model.crops import Shape, crop_array
 from lazyds.model.runs import Rows
 from lazyds.progress import progress
 from lazyds.sources.arrays.stored import ArrayFile, StoredArray
@@ -59,20 +60,23 @@ class NpyFileColumn(Column):
         self.shape, self.dtype = values.shape, plain_dtype(values.dtype)
 
     def take(self, rows: Rows) -> Array:
-        return self._copy(rows)
+        return self._copy(lambda values: values[rows])
+
+    def crops(self, rows: Rows, corners: Rows, shape: Shape) -> Array:
+        return self._copy(lambda values: crop_array(values, rows, corners, shape))
 
     def read(self, start: int, stop: int) -> Array:
-        return self._copy(slice(start, stop))
+        return self._copy(lambda values: values[start:stop])
 
     def load(self) -> Array:
-        return self._copy(...)
+        return self._copy(lambda values: values[...])
 
     def _arranged(self, values: Array) -> Array:
         for name in self.field:
             values = values[name]
         return np.moveaxis(values, self.axis, 0) if self.axis else values
 
-    def _copy(self, index: Any) -> Array:
+    def _copy(self, choose: Callable[[Array], Array]) -> Array:
         header = self.header
         values: Array
         with self.file.open() as handle:
@@ -83,7 +87,7 @@ class NpyFileColumn(Column):
                 values = np.memmap(handle, header.dtype, "r", header.offset, header.shape, order)  # type: ignore[call-overload]
             else:
                 values = np.zeros(header.shape, header.dtype)
-            values = self._arranged(np.asarray(values))[index]
+            values = choose(self._arranged(np.asarray(values)))
             if values.dtype.kind == "S":
                 return decode_text(values, header.label)
             return np.require(values, self.dtype, ["C", "O", "W"])

@@ -37,6 +37,10 @@ class TupleItem(tuple[Any, ...]):
     """One sample as a tuple."""
 
 
+class FrameList(list[Any]):
+    """The frames of a window that are not one tensor. A batch keeps them by sample."""
+
+
 class Items(UserList[Any]):
     """The items of one batched read, which are only made if someone looks at them.
 
@@ -188,6 +192,8 @@ def check_padding(pad: object, ragged: Collection[str], names: Collection[str]) 
 
 
 def _stack(values: list[Any]) -> Any:
+    if FrameList in map(type, values):
+        return values
     if isinstance(values[0], torch.Tensor | np.ndarray):
         stackable = all(each.shape == values[0].shape for each in values)
     else:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
 import cloudpickle
@@ -11,19 +12,24 @@ import xarray as xr
 
 from lazyds.convert.dataset import from_dataset, item_table
 from lazyds.errors import DatasetError, warn
-from lazyds.imaging.fields import find_image, layout_of, name_of
+from lazyds.imaging.fields import find_image, frame_of, layout_of, name_of
 from lazyds.model.batches import Batch, check_companions
 from lazyds.model.column import TEXT, Array
 from lazyds.model.draws import Seeds
 from lazyds.model.runs import Rows
 from lazyds.model.table import Table
+from lazyds.torch.augment.frames import FramePipeline, frame_companions
 from lazyds.torch.augment.pipeline import ImagePipeline
 from lazyds.torch.augment.steps import Augmentation
 from lazyds.torch.collation import Items, TupleItem, make_item
+from lazyds.views.windows import FRAME_SIZES
 
 Decode: TypeAlias = Literal["tensor", "pil"] | None
 Transform: TypeAlias = Callable[[Any], Any] | Mapping[str, Callable[[Any], Any]] | None
 Augment: TypeAlias = Sequence[Augmentation] | Mapping[str, Sequence[Augmentation]] | None
+
+# Marks a variable that is read for another's sake, and that items do not have.
+_HIDDEN = "lazyds_hidden"
 
 
 class ByValue:
@@ -60,6 +66,11 @@ def adapted_table(
     if keys is None and as_tuple and {"image", "label"} <= set(ds.variables):
         keys = ["image", "label"]
     table = item_table(ds, keys)
+    if any(FRAME_SIZES in each.attrs for each in table.fields.values()):
+        whole = from_dataset(ds)
+        needed = frame_companions(whole, list(table.fields))
+        hidden = {name: replace(whole.fields[name], attrs={_HIDDEN: True}) for name in needed}
+        table = replace(table, fields=table.fields | hidden)
     check_companions(table)
     slow = [name for name, each in table.fields.items() if each.column.uses_dask]
     if slow and not in_memory:
@@ -86,9 +97,14 @@ class ItemBuilder:
     ) -> None:
         if decode not in ("tensor", "pil", None):
             raise ValueError(f"decode must be 'tensor', 'pil' or None, not {decode!r}.")
-        self.as_tuple, self.keys = as_tuple, list(table.fields)
-        self.encoded = {name for name, each in table.fields.items() if layout_of(each) == "encoded"}
-        self.pixels = _pixels(table, decode, augment)
+        layouts = {name: layout_of(frame_of(each) or each) for name, each in table.fields.items()}
+        self.encoded = {name for name, layout in layouts.items() if layout == "encoded"}
+        sizes = {table.fields[name].attrs.get(FRAME_SIZES) for name in self.encoded}
+        self.as_tuple = as_tuple
+        self.keys = [
+            n for n, f in table.fields.items() if n not in sizes and _HIDDEN not in f.attrs
+        ]
+        self.pixels = _pixels(table, layouts, decode, augment)
         self.is_random = bool(augment)
         self.describe = name_of(from_dataset(ds))
         self.transform = _transform(table, transform)
@@ -106,10 +122,13 @@ class ItemBuilder:
     def items(self, batch: Batch, rows: Rows, seeds: Seeds) -> Sequence[Any]:
         """The items of a batch that was read from `rows`."""
         values: dict[str, Any] = {}
-        for name, stored in batch.values.items():
-            if name in self.pixels:
+        for name in self.keys:
+            stored, pipeline = batch.values[name], self.pixels.get(name)
+            if isinstance(pipeline, FramePipeline):
+                values[name] = pipeline(batch, seeds, lambda i: self.describe(rows[i]))
+            elif pipeline:
                 images = batch.pieces(name) if name in self.encoded else stored
-                values[name] = self.pixels[name](images, seeds, lambda i: self.describe(rows[i]))
+                values[name] = pipeline(images, seeds, lambda i: self.describe(rows[i]))
             elif name in self.encoded:
                 values[name] = [piece.tobytes() for piece in batch.pieces(name)]
             else:
@@ -130,16 +149,24 @@ class ItemBuilder:
         return make_item(item, ragged)
 
 
-def _pixels(table: Table, decode: Decode, augment: Augment) -> dict[str, ImagePipeline]:
+def _pixels(
+    table: Table, layouts: Mapping[str, str | None], decode: Decode, augment: Augment
+) -> dict[str, ImagePipeline | FramePipeline]:
+    find = functools.partial(find_image, table, or_frames=True)
     if not isinstance(augment, Mapping):
-        augment = {find_image(table): augment} if augment else {}
-    steps = {find_image(table, name): each for name, each in augment.items()}
-    layouts = {name: layout_of(each) for name, each in table.fields.items()}
-    wanted = [name for name, layout in layouts.items() if layout == "encoded" and decode]
+        augment = {find(): augment} if augment else {}
+    steps = {find(name): each for name, each in augment.items()}
+    framed = [name for name, each in table.fields.items() if frame_of(each)]
+    wanted = [n for n, layout in layouts.items() if layout == "encoded" and (decode or n in framed)]
     if decode == "pil":
         colour = [name for name, layout in layouts.items() if layout in ("chw", "hwc")]
-        wanted = wanted + colour or [find_image(table)]
-    return {n: ImagePipeline(table.fields[n], decode, steps.get(n, ())) for n in {*wanted, *steps}}
+        wanted = wanted + colour or [find()]
+    return {
+        name: FramePipeline(name, table.fields[name], decode, steps.get(name, ()))
+        if name in framed
+        else ImagePipeline(table.fields[name], decode, steps.get(name, ()))
+        for name in {*wanted, *steps}
+    }
 
 
 def _transform(table: Table, transform: Transform) -> Callable[[Any], Any] | None:

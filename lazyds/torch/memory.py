@@ -11,6 +11,7 @@ from lazyds.convert.loading import load_table
 from lazyds.errors import DatasetError
 from lazyds.model.arrays import MemoryColumn
 from lazyds.model.column import Array
+from lazyds.model.holding import held_bytes
 from lazyds.model.table import Table
 from lazyds.progress import format_bytes, progress
 from lazyds.threads import usable_cores
@@ -29,7 +30,8 @@ def recycle_batches() -> None:
 def held_in_memory(table: Table) -> Table:
     """A table read whole, as it is stored: decoding and transforms still run on each read."""
     table = narrow_ragged(table)
-    size, room = sum(column.nbytes for _, column in table.columns()), psutil.virtual_memory().total
+    size = sum(held_bytes(column, len(column)) for _, column in table.columns())
+    room = psutil.virtual_memory().total
     if size > room:
         raise DatasetError(
             f"The dataset takes {format_bytes(size)}, but this machine has {format_bytes(room)} "

@@ -152,8 +152,11 @@ def _chosen_rows(column: Column) -> Rows | None:
         return None
     joined, shift = [], 0
     for each, rows in zip(column.inputs, parts, strict=True):
+        # A selection does not go on from another part, nor another from it.
+        margin = 0 if rows is None else len(column)
+        shift += margin
         joined.append(shift + (np.arange(len(each)) if rows is None else rows))
-        shift += len(each.column) if isinstance(each, RowsView) else len(each)
+        shift += margin + (len(each.column) if isinstance(each, RowsView) else len(each))
     return np.concatenate(joined)
 
 

@@ -18,6 +18,7 @@ from lazyds.convert.dataset import from_dataset
 from lazyds.model.anchors import AnchorAxis, AnchorGrid, Cut
 from lazyds.model.arrays import ConstantColumn, MemoryColumn
 from lazyds.model.column import Column, ColumnView, RowsView, SliceView
+from lazyds.model.holding import holding
 from lazyds.model.runs import expand_runs
 from lazyds.model.views import ElementwiseView, JoinedStartsColumn, JoinedView, RootedView, RunsView
 from lazyds.model.windows import WindowView
@@ -84,6 +85,7 @@ def examples(tmp_path_factory):
         JoinedStartsColumn([MemoryColumn(np.arange(4))] * 2, np.array([0, 9])),
         *(make(MemoryColumn(np.arange(10))) for make in VIEWS.values()),
     ]
+    columns.append(holding(MemoryColumn(values), lambda column: column, np.arange(12)))
     columns.append(FlatRowsColumn(MemoryColumn(values)))
     for ds in (*datasets, foreign, foreign.chunk(sample=5)):
         columns += [column for _, column in from_dataset(ds).columns()]

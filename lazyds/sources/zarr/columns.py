@@ -7,6 +7,7 @@ import numpy as np
 
 from lazyds.errors import SourceError
 from lazyds.model.column import TEXT, Allowance, Array, Column, RowsView, SliceView
+from lazyds.model.crops import Shape, crops_by_chunk
 from lazyds.model.runs import Rows, group_by
 from lazyds.sources.zarr.chunks import Cell, ChunkedArray, EncodedChunk, KeptChunks
 
@@ -69,6 +70,22 @@ class ZarrColumn(Column):
             begin, end = max(start, edge), min(stop, edge + self.grain)
             pieces[number] = slice(begin - start, end - start), slice(begin - edge, end - edge)
         self._gather(out := self.empty(stop - start), pieces)
+        return out
+
+    def crops(self, rows: Rows, corners: Rows, shape: Shape) -> Array:
+        form, axis = self.array.format, self.axis
+        if len(form.shape) != len(self.shape):
+            return super().crops(rows, corners, shape)
+        out = np.empty((len(rows), *shape), self.dtype)
+        order = [axis, *(n for n in range(len(form.shape)) if n != axis)]
+        pieces = crops_by_chunk(rows, corners, shape, tuple(form.chunk_shape[n] for n in order))
+
+        def use(cell: Cell, encoded: EncodedChunk | None) -> None:
+            chunk = self._kept.values(cell, encoded).transpose(order) if encoded else None
+            for place, within in pieces[tuple(cell[n] for n in order)]:
+                out[place] = self._converted(form.fill if chunk is None else chunk[within])
+
+        self.array.visit([(*c[1 : axis + 1], c[0], *c[axis + 1 :]) for c in pieces], use)
         return out
 
     def load(self) -> Array:

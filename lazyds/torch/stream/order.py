@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 from lazyds.errors import warn
 from lazyds.model.column import TEXT, Column, RowsView
 from lazyds.model.draws import Seeds, draw, seed_of, uniform
+from lazyds.model.holding import has_windows
 from lazyds.model.runs import Rows, group_by
 from lazyds.model.table import SAMPLE, Table
 from lazyds.model.text import LONG_STRING_BYTES, mean_string_bytes
 from lazyds.progress import format_bytes
 from lazyds.torch.stream.weights import checked_epoch_size, checked_weights
+from lazyds.torch.stream.window_blocks import blocks_of_windows
 
 # Up to this size a permutation is a sorted table. A Feistel network mixes tiny ranges poorly.
 _TABLE_SIZE = 4096
@@ -248,6 +250,9 @@ def plan_sampling(
     nominal = {name: math.prod(c.shape) * c.dtype.itemsize for name, c in table.columns()}
     each, real = (math.ceil(sum(s.values()) / len(table)) + _INDEX_BYTES for s in (nominal, sizes))
     blocks, order = _plan_blocks(table, budget, nominal, each)
+    if any(has_windows(column) for _, column in table.columns()):
+        blocks = BlockShape(*blocks_of_windows(table, budget, WINDOWS_IN_BUDGET))
+        return replace(sampling(blocks, order), budget=max(1, budget))
     chosen = released = sampling(blocks, order)
     held = min(len(table), WINDOWS_IN_BUDGET * blocks.rows * blocks.per_window)
     if real > _MOST_GROWTH * each and held * real > budget:

@@ -9,6 +9,7 @@ from lazyds.errors import SourceError
 from lazyds.fetch.workspace import Workspace
 from lazyds.model.arrays import NpyColumn
 from lazyds.model.column import SLAB_BYTES, TEXT, Array, Column, RunColumn, SliceView
+from lazyds.model.crops import Shape
 from lazyds.model.runs import Rows, cut_runs, group_by, offsets_of
 from lazyds.model.table import Ragged
 from lazyds.model.text import LONG_STRING_BYTES
@@ -49,6 +50,11 @@ class ConvertedColumn(Column):
         if stop - start <= self.step or not self.fields:
             return self._convert(self.rows.read(start, stop))
         return self._in_steps(start, stop)
+
+    def crops(self, rows: Rows, corners: Rows, shape: Shape) -> Array:
+        if self.fields or self.shape != self.rows.shape:
+            return super().crops(rows, corners, shape)
+        return self._convert(self.rows.crops(rows, corners, shape))
 
     def load(self) -> Array:
         if self.shape:

@@ -12,6 +12,7 @@ import numpy as np
 
 from lazyds.errors import SourceError
 from lazyds.model.column import Array, Column
+from lazyds.model.crops import Shape, crops_by_chunk
 from lazyds.model.runs import Rows, group_by
 from lazyds.sources.hdf5.arrays.variables import DatasetStorage
 from lazyds.sources.hdf5.handles import opened
@@ -68,6 +69,22 @@ class H5pyColumn(Column):
                     at = part[band]
                     out[at[0] : at[-1] + 1] = self._band(dataset, distinct[at])
         return out if np.array_equal(distinct, rows) else out.take(inverse, axis=0)
+
+    def crops(self, rows: Rows, corners: Rows, shape: Shape) -> Array:
+        storage = self.storage
+        if storage.axis or storage.backing or not storage.chunk_rows or storage.shape != self.shape:
+            return super().crops(rows, corners, shape)
+        out = np.empty((len(rows), *shape), self.dtype)
+        with self._dataset(rows) as dataset:
+            sizes = dataset.chunks
+            for cell, pieces in crops_by_chunk(rows, corners, shape, sizes).items():
+                spans = (
+                    slice(n * size, (n + 1) * size) for n, size in zip(cell, sizes, strict=True)
+                )
+                chunk = dataset[tuple(spans)]
+                for place, within in pieces:
+                    out[place] = chunk[within]
+        return out
 
     def _band(self, dataset: h5py.Dataset, rows: Rows) -> Array:
         low, span = int(rows[0]), int(rows[-1] - rows[0]) + 1

@@ -11,6 +11,7 @@ from lazyds.errors import CacheError
 from lazyds.fetch.workspace import Workspace
 from lazyds.model.arrays import MemoryColumn
 from lazyds.model.column import SLAB_BYTES, Array, Column, RunColumn
+from lazyds.model.crops import Shape, crop_array
 from lazyds.model.runs import Rows, cut_runs, merge_runs, offsets_of
 from lazyds.model.views import JoinedView
 from lazyds.sources.hdf5.arrays.variables import DatasetStorage
@@ -55,6 +56,18 @@ class OffsetColumn(RunColumn):
     def runs(self, starts: Rows, counts: Rows) -> Array:
         data = self.inputs[0].runs(starts * self.row_bytes, counts * self.row_bytes)
         return data.view(self.dtype).reshape(-1, *self.shape[1:])
+
+    def crops(self, rows: Rows, corners: Rows, shape: Shape) -> Array:
+        # One read for each box: the band of its row that it lies in.
+        out, line = np.empty((len(rows), *shape), self.dtype), self.row_bytes // self.shape[1]
+        starts, size = rows * self.row_bytes + corners[:, 0] * line, shape[0] * line
+        within = corners * (np.arange(len(shape)) > 0)
+        for first in range(0, len(rows), step := max(1, SLAB_BYTES // size)):
+            at = slice(first, first + step)
+            data = self.inputs[0].runs(starts[at], np.full(len(starts[at]), size))
+            bands = data.view(self.dtype).reshape(-1, shape[0], *self.shape[2:])
+            out[at] = crop_array(bands, np.arange(len(bands)), within[at], shape)
+        return out
 
 
 def offset_column(
