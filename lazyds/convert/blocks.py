@@ -208,7 +208,7 @@ def _renamed(array: da.Array) -> da.Array:
     nodes, names = merged({"": array})
     marks = {f"lazyds-{uuid.uuid4().hex}": column for column in columns_under(array)}
     layers = nodes.layers(names[""]) | {name: _layer(name, each) for name, each in marks.items()}
-    needs = {name: set() for name in layers} | {names[""]: layers.keys() - {names[""]}}
+    needs = {name: layers.keys() - {name} if name == names[""] else set() for name in layers}
     graph = HighLevelGraph(layers, needs)
     meta = np.empty((0,) * array.ndim, array.dtype)
     return da.Array(graph, names[""], array.chunks, meta=meta)

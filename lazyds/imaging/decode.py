@@ -162,6 +162,6 @@ def _explained(name: str, data: ImageBytes) -> Iterator[None]:
         else:
             cause = str(error) or type(error).__name__
         raise BadImageError(
-            f"Cannot decode {printable(name)}: {cause}. Replace it, or leave out such images "
-            'with Images(..., on_error="skip").'
+            f"Cannot decode {printable(name)}: {cause}. Replace it, or leave it out with "
+            'lazyds.select, or in an archive with Images(..., on_error="skip").'
         ) from error

@@ -29,6 +29,13 @@ def read_attrs(obj: h5py.HLObject, skip: Container[str] = ()) -> dict[str, Any]:
     return attrs
 
 
+def packing_of(dataset: h5py.h5d.DatasetID) -> str:
+    """A dataset's `scale_factor` and `add_offset` as text. It is quick where there are none."""
+    names = [name for name in (b"scale_factor", b"add_offset") if h5py.h5a.exists(dataset, name)]
+    attrs = read_attrs(h5py.Dataset(dataset)) if names else {}
+    return ", ".join(f"{n}={np.squeeze(attrs[n]).tolist()}" for n in map(name_text, names))
+
+
 def _plain(value: Any, obj: h5py.HLObject) -> Any:
     if isinstance(value, h5py.Empty):
         return None

@@ -39,12 +39,14 @@ class Form(NamedTuple):
 
     Attributes:
         lengths: The size of each image file, where they are of variable length.
+        packing: The attrs that would decode its integers, as text.
     """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     units: str | None
     lengths: Rows | None = None
+    packing: str = ""
 
 
 @dataclass

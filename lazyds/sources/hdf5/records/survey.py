@@ -16,7 +16,7 @@ from h5py import h5a, h5d, h5g, h5s, h5t
 
 from lazyds.errors import SourceError
 from lazyds.progress import progress
-from lazyds.sources.hdf5.attrs import read_attrs
+from lazyds.sources.hdf5.attrs import packing_of, read_attrs
 from lazyds.sources.hdf5.handles import opened, unreadable
 from lazyds.sources.hdf5.names import name_text, variable_name
 from lazyds.sources.hdf5.records.groups import (
@@ -210,7 +210,7 @@ class RecordWalk:
     ) -> None:
         if form is None:
             return
-        token = (key.path, form.shape, id(form.dtype), form.units, id(form.lengths))
+        token = (key.path, form.shape, id(form.dtype), form.units, id(form.lengths), form.packing)
         if (number := self.forms.get(token)) is None:
             number = self.forms[token] = len(key.forms)
             key.forms.append(form)
@@ -234,7 +234,9 @@ class RecordWalk:
             return key, Form(shape, dtype, None), IN_DATASET
         self.declare(declared_bytes(shape, dtype.itemsize), at, path)
         offset = self.offset(member, at + b"/" + path)
-        return key, Form(shape, dtype, self.units(member)), offset if is_plain else IN_DATASET
+        packing = packing_of(member) if dtype.kind in "iu" else ""
+        form = Form(shape, dtype, self.units(member), None, packing)
+        return key, form, offset if is_plain else IN_DATASET
 
     def describe_images(self, path: bytes, member: Any, at: bytes) -> tuple[Form | None, int]:
         if member.shape is None:

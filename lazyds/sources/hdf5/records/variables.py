@@ -60,6 +60,7 @@ def key_variables(axes: Axes, path: str, name: str, kept: Rows) -> Iterator[Vari
     # Where every kept record is empty, only the others know the shape of a row.
     sizes = [inner[kept, axis].max() for axis in range(ragged, inner.shape[1])]
     row_shape = tuple(int(n if n >= 0 else inner[:, ragged + i].max()) for i, n in enumerate(sizes))
+    _check_packing(name, forms)
     # modelforge calls metadata "dimensionless" where it was given no units, which is no claim.
     stated = [
         each for each in forms if key.tag != AxisKind.RECORD or each[1].units != "dimensionless"
@@ -125,6 +126,17 @@ def _dimension(
     if ragged == 1 and kind in _ATOM_AXES:
         return ATOM if kind.has_conformers or axes.conformers is None else RECORD_ATOM
     return f"{name}_value"
+
+
+def _check_packing(name: str, forms: list[tuple[str, Form]]) -> None:
+    where, first = forms[0]
+    for elsewhere, form in forms:
+        if form.packing != first.packing:
+            raise SourceError(
+                f"{name!r} has {first.packing or 'no packing'} in {where}, but "
+                f"{form.packing or 'none'} in {elsewhere}, so the joined numbers could not be "
+                "decoded. Use lazyds.HDF5(path, decode_cf=True), or leave it out with keys=."
+            )
 
 
 def _units(name: str, forms: list[tuple[str, Form]]) -> str | None:

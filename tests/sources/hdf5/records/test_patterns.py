@@ -243,3 +243,13 @@ def test_a_pattern_that_fits_nothing_shows_what_there_is(tmp_path):
 def test_bad_patterns(record):
     with pytest.raises(SourceError, match="record must be a pattern"):
         Records("a.h5", record=record)
+
+
+def test_records_that_are_packed_differently_are_refused(tmp_path):
+    paths = [
+        store(tmp_path / f"{n}.h5", {"t": np.ones(n + 2, "i2")}, {"t": {"scale_factor": scale}})
+        for n, scale in enumerate([0.5, 0.5, 0.25])
+    ]
+    assert lazyds.open(Records(paths[:2], record=".")).t.size == 5
+    with pytest.raises(SourceError, match=r"scale_factor=0\.5 in .*=0\.25 in .*decode_cf=True"):
+        lazyds.open(Records(paths, record="."))
