@@ -131,8 +131,8 @@ def _selections(table: Table) -> Iterable[Rows]:
     """Which stored rows the samples are, as each variable tells it that was made by choosing."""
     columns = [each.column for each in table.fields.values() if each.dims[:1] == (SAMPLE,)]
     columns += [each.count for each in table.ragged.values()]
-    for column in [each for each in columns if isinstance(each, DaskColumn)]:
-        columns += [each for each in columns_under(column.array) if len(each) == len(table)]
+    for edited in [each for each in columns if isinstance(each, DaskColumn)]:
+        columns += [each for each in columns_under(edited.array) if len(each) == len(table)]
     found: list[Rows] = []
     for column in columns:
         rows = _chosen_rows(column)

@@ -142,8 +142,8 @@ class _TableBuilder:
     def _cut(self, name: str, dim: str, at_anchor: bool) -> Cut | None:
         if dim not in self.dims:
             return None
-        given = self.offsets.get(dim)
-        offsets = given and (given.by_variable.get(name) if at_anchor else given.of(name))
+        given = self.offsets.get(dim, DimensionOffsets(None, {}))
+        offsets = given.by_variable.get(name) if at_anchor else given.of(name)
         return Cut(self.dims.index(dim), offsets)
 
     def _dim(self, name: str, dim: str, cut: Cut | None) -> str | None:

@@ -34,7 +34,7 @@ def frame_companions(table: Table, names: Sequence[str]) -> list[str]:
                     f"The frames in {name!r} cannot be told apart without {lost}, which the "
                     "dataset has lost. Keep those under their names, and choose with keys=."
                 )
-            needed += [each for each in own if each not in names]
+            needed += [str(each) for each in own if each not in names]
     return needed
 
 
