@@ -137,6 +137,8 @@ def many_anchors(rows, folder):
 def main():
     parser = harness.arguments(__doc__)
     harness.add_subset(parser, "--only", ["patches", "steps", "anchors"])
+    # Single rounds differ by more than the margin of the targets.
+    parser.set_defaults(rounds=11)
     args = parser.parse_args()
     seconds, targets = 0.02 if args.quick else 0.4, []
     values = np.random.default_rng(0).random((16 if args.quick else 2000, 128, 256), "f4")

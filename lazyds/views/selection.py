@@ -92,8 +92,11 @@ def codes_of(table: Table, what: Any) -> Rows:
         values = np.asarray(what)
     # In windows, a variable that has one value in each run has it at every step.
     is_stepped = isinstance(what, str) and values.ndim == 2 and field.dims[-1].endswith("step")
-    if is_stepped and (values == values[:, :1]).all():
-        values = values[:, :1]
+    if is_stepped:
+        marks = table.fields.get(f"{what}_valid")
+        valid = marks.column.load() if marks else np.ones(values.shape, bool)
+        first = values[np.arange(len(values)), valid.argmax(1), None]
+        values = first if ((values == first) | ~valid).all() else values
     if values.shape not in ((len(table),), (len(table), 1)):
         name = repr(what) if isinstance(what, str) else f"An array of shape {values.shape}"
         raise DatasetError(

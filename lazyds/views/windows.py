@@ -188,10 +188,10 @@ class _TableBuilder:
         if name in self.offsets[SAMPLE].by_variable:
             sharing = [each for each in self.source.fields if self.source.ragged_dim(each) == old]
             dim = self._new(f"{name}_{old}") if len(sharing) > 1 else old
-        is_filled, is_frames = is_padded and not isinstance(self.pad, str), _is_encoded(field)
+        is_filled, is_frames = not isinstance(self.pad, str | None), _is_encoded(field)
         if is_frames:
             attrs |= {"encoded": ENCODED_FRAMES, FRAME_SIZES: sizes_name}
-            if is_filled and (fill := fill_of(self.pad, name, field.column.dtype)) is not None:
+            if is_padded and (fill := fill_of(self.pad, name, field.column.dtype)) is not None:
                 attrs |= {FRAME_VALID: f"{name}_valid", FRAME_PAD: int(fill)}
         # A padded frame is painted when it is decoded, and takes its size from the edge's file.
         none = np.array(0, np.int64) if is_filled and not is_frames else None

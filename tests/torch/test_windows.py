@@ -1,5 +1,6 @@
 """Windows through the adapters: frames, ranks, states, and how often chunks are read."""
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -7,6 +8,7 @@ import xarray as xr
 
 import lazyds
 from lazyds import DatasetError, windows
+from lazyds.cache.read.ranges import RangeReadColumn
 from lazyds.sources.zarr.chunks import ChunkedArray
 from lazyds.torch import Flip, MapDataset, RandomResizedCrop, StreamDataset, collate
 from tests.sources.images.making import picture, write_tar
@@ -43,6 +45,22 @@ def test_encoded_frames_are_decoded(tmp_path, pad):
         MapDataset(view.drop_vars("image_sizes"))
     with pytest.raises(DatasetError, match="windows of several images"):
         lazyds.channel_stats(view)
+
+
+@pytest.mark.parametrize("source", [lazyds.HDF5, lazyds.Records])
+def test_frames_in_hdf5_are_decoded(tmp_path, source):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        steps = {"": 7} if source is lazyds.HDF5 else {"a": 3, "b": 4}
+        for record, count in steps.items():
+            rows = file.create_dataset(f"{record}/camera", (count,), h5py.vlen_dtype("u1"))
+            for n in range(count):
+                rows[n] = np.frombuffer(picture(n + count, (8, 8)), "u1")
+            file[f"{record}/action"] = np.arange(count * 2.0).reshape(count, 2)
+    ds = lazyds.open(source(tmp_path / "a.h5", images=["camera"]))
+    firsts = torch.tensor([0, 1, 2, 3, 4, 5] if source is lazyds.HDF5 else [0, 1, 3, 4, 5])
+    batch = MapDataset(windows(ds, {"sample": 2}))[range(len(firsts))]
+    frames = MapDataset(ds)[range(7)]["camera"]
+    assert torch.equal(batch["camera"], frames[firsts[:, None] + torch.arange(2)])
 
 
 @pytest.mark.parametrize("size", [None, 16])
@@ -114,3 +132,28 @@ def test_chunks_are_read_if_touched_and_about_once_an_epoch(store):
         stream = StreamDataset(view, 64, shuffle="block", memory_budget="1.7MiB")
         assert sum(len(batch["v"]) for batch in stream) == view.sizes["sample"]
         assert 1200 <= len(cells) <= 1.25 * 1200
+
+
+def test_a_cache_of_patches_opens_anywhere_and_takes_weights():
+    ds = fields().isel(sample=slice(4)).assign_coords(y=np.arange(16) / 2)
+    view = windows(lazyds.materialize(ds), {"y": 8, "x": 8}, stride=8)
+    stock = xr.open_zarr(lazyds.materialize(view).encoding["source"])
+    np.testing.assert_array_equal(stock.v[6], VALUES[1, 8:, :8])
+    assert stock.y[6].values.tolist() == (np.arange(8, 16) / 2).tolist()
+    (batch,) = StreamDataset(view, 16, weights=view.y_anchor.values, shuffle="block")
+    assert batch["y_anchor"].tolist() == [8] * 16
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:A memory_budget")
+def test_a_compressed_cache_is_decoded_about_once_an_epoch(monkeypatch):
+    values = np.repeat(np.arange(1600, dtype="f4"), 4096).reshape(1600, 64, 64)
+    ds = xr.Dataset({"v": (("sample", "y", "x"), values)})
+    view = windows(lazyds.materialize(ds, compression="zstd"), {"sample": 3})
+    decoded, decode = [], RangeReadColumn._decode
+    monkeypatch.setattr(
+        RangeReadColumn, "_decode", lambda s, n, how: decoded.extend(n) or decode(s, n, how)
+    )
+    stream = StreamDataset(view, 64, shuffle="block", memory_budget="24MiB")
+    assert sorted(torch.cat([b["v"][:, 2, 0, 0] for b in stream]).tolist()) == list(range(2, 1600))
+    assert 400 <= len(decoded) <= 1.25 * 400

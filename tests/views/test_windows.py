@@ -98,6 +98,10 @@ def test_split_keeps_runs_whole_or_refuses(episodes):
         assert one and other and not one & other
         with pytest.raises(DatasetError, match="Split first"):
             lazyds.split(view, [0.5, 0.5], seed=1, by="sample")
+    padded = windows(
+        series(12, episode=np.arange(12) // 4), {"sample": [-1, 0]}, by="episode", pad=-1
+    )
+    assert [part.sizes["sample"] for part in lazyds.split(padded, [0.5, 0.5], seed=1)] == [8, 4]
     whole, apart = windows(series(), {"sample": 3}), windows(series(), {"sample": 3}, stride=3)
     mixed = lazyds.materialize(lazyds.concat([whole, apart]))
     for view in (*routes(whole), xr.Dataset({"id": whole.id + 1}), mixed):
