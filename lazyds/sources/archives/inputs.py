@@ -93,10 +93,11 @@ def locate(
     if isinstance(path, str) and (tars := _declared_tars(normalize(path), checksums)):
         return _several(workspace.find(tars, *checksums), wanted, Report())
     files = workspace.find(path, *checksums)
+    endings = tuple(filter(None, wanted.suffixes))
     loose = [
         file
         for file in files
-        if file.name.lower().endswith(wanted.suffixes) or os.path.isdir(file.location)
+        if file.name.lower().endswith(endings) or os.path.isdir(file.location)
     ]
     if not loose and len(files) == 1:
         return Archives(_stem(files[0].name), files[0].label, files, [], Listing(wanted))

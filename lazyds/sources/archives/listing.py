@@ -34,7 +34,10 @@ _UNREAD_IMAGE = re.compile(rb"(?i)\.(hei[cf]|jp2|jxl|exr|svg|psd|tga|dcm|dng|cr[
 
 
 class MemberFilter(NamedTuple):
-    """The endings of images, in lower case, and whether sidecars count."""
+    """The endings of the files wanted, in lower case, and whether sidecars count.
+
+    The empty ending stands for every file that is not an archive.
+    """
 
     suffixes: tuple[str, ...]
     sidecars: bool
@@ -68,7 +71,8 @@ class Listing:
 
     def __init__(self, wanted: MemberFilter) -> None:
         self.wanted = wanted
-        self._suffixes = tuple(suffix.encode() for suffix in wanted.suffixes)
+        self._suffixes = tuple(suffix.encode() for suffix in wanted.suffixes if suffix)
+        self._takes_any = "" in wanted.suffixes
         self._sidecar_kinds = _KINDS if wanted.sidecars else {}
         self.utf8, self.edges = bytearray(), array("q", [0])
         self.places, self.sizes = array("q"), array("q")
@@ -205,6 +209,8 @@ class Listing:
     def _kind(self, name: bytes) -> int | None:
         lowered = name.lower()
         if lowered.endswith(self._suffixes):
+            return IMAGE
+        if self._takes_any and not (TAR_NAME.search(name) or lowered.endswith(b".zip")):
             return IMAGE
         _, dot, suffix = lowered.rpartition(b".")
         return self._sidecar_kinds.get(suffix) if dot else None
