@@ -40,9 +40,9 @@ def decode_image(
     Raises:
         SourceError: It does not decode. The message calls it `name`.
     """
-    with _explained(name, data):
-        image = _eight_bit(loaded := _load(data))
-        turn = _turn(loaded) if exif_orientation else None
+    with explained(name, data):
+        image = _eight_bit(loaded := load_image(data))
+        turn = upright_turn(loaded) if exif_orientation else None
         if image.mode == "P" and "transparency" in image.info:
             # The same colours, without Pillow's warning about the lost transparency.
             image = image.convert("RGBA")
@@ -76,15 +76,15 @@ class ImageDecoder:
 
 def check_image(data: ImageBytes, *, name: str = "an image") -> None:
     """Raise what `decode_image` would. A JPEG is read to its end, but gives few pixels."""
-    with _explained(name, data):
-        image = _eight_bit(_load(data, reduced=True))
+    with explained(name, data):
+        image = _eight_bit(load_image(data, reduced=True))
         if image.mode not in {*CHANNELS, "P"}:
             image.convert("RGB")
 
 
 def image_size(data: ImageBytes, *, name: str = "an image") -> tuple[int, int]:
     """An image's stored width and height, from its header."""
-    with _explained(name, data):
+    with explained(name, data):
         return _open(io.BytesIO(_buffer(data))).size
 
 
@@ -111,7 +111,8 @@ def _open(stream: io.BytesIO) -> Image.Image:
     return image
 
 
-def _load(data: ImageBytes, *, reduced: bool = False) -> Image.Image:
+def load_image(data: ImageBytes, *, reduced: bool = False) -> Image.Image:
+    """An image file's first frame, in the mode that Pillow gives it."""
     # Many training scripts set this flag. What a cache holds must not depend on it.
     kind = _Strict if ImageFile.LOAD_TRUNCATED_IMAGES else io.BytesIO
     image = _open(stream := kind(_buffer(data)))
@@ -133,7 +134,8 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     return Image.fromarray((np.asarray(image) >> (bits - 8)).astype(np.uint8))
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
+def upright_turn(image: Image.Image) -> Image.Transpose | None:
+    """What the image's EXIF orientation asks for."""
     try:
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:
@@ -146,7 +148,8 @@ class BadImageError(SourceError):
 
 
 @contextmanager
-def _explained(name: str, data: ImageBytes) -> Iterator[None]:
+def explained(name: str, data: ImageBytes) -> Iterator[None]:
+    """Make whatever decoding raises a `BadImageError` that names the file."""
     try:
         yield
     except MemoryError:

@@ -21,7 +21,7 @@ _CHANNELS = (1, 3, 4)
 def layout_of(field: Field) -> ImageLayout | None:
     """How a variable holds images, or `None` if it cannot be holding any."""
     shape = field.column.shape
-    if field.column.dtype != np.uint8:
+    if field.column.dtype != np.uint8 or is_mask(field):
         return None
     if len(shape) == 1 and str(field.attrs.get("encoded")) == "image":
         return "encoded"
@@ -32,6 +32,16 @@ def layout_of(field: Field) -> ImageLayout | None:
     if len(shape) == 4:
         return "chw" if shape[1] in _CHANNELS else "hwc" if shape[3] in _CHANNELS else None
     return "hw" if len(shape) == 3 else None
+
+
+def is_mask(field: Field) -> bool:
+    """Whether a variable is marked as holding masks, as files or as ids."""
+    return holds_mask_files(field) or str(field.attrs.get("is_mask")) in ("True", "1")
+
+
+def holds_mask_files(field: Field) -> bool:
+    is_bytes = field.column.dtype == np.uint8 and len(field.column.shape) == 1
+    return is_bytes and str(field.attrs.get("encoded")) == "mask"
 
 
 def _has_frames_dim(field: Field) -> bool:

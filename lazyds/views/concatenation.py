@@ -19,7 +19,7 @@ from lazyds.views.relabelling import with_union_of_classes
 
 # Equal numbers mean different things in datasets that differ in one of these attrs.
 _MEANING = {"class_to_index", "units", "u", "_FillValue", "missing_value"}
-_MEANING |= {"encoded", "mode", "exif_orientation"}
+_MEANING |= {"encoded", "mode", "exif_orientation", "is_mask"}
 
 
 def concat_tables(tables: list[Table], *, relabel: bool = False) -> Table:
