@@ -77,6 +77,9 @@ def find_runs(table: Table, dim: str, told: dict[str | None, Field] | None) -> R
         what = "by" if name is None else repr(name)
         if len(ends[-1]):
             causes.append(f"a gap in {what}" if _is_time(each) else f"a change of {what}")
+    # Two datasets can each have a record of one name, and those are two episodes.
+    if RECORD in markers and (parts := _joined_parts(markers[RECORD].column)) is not None:
+        ends.append(np.flatnonzero(np.diff(parts)) + 1)
     # An array is taken at its word.
     if dim == SAMPLE and None not in markers:
         known = np.concatenate(ends)
@@ -125,6 +128,16 @@ def _gaps(times: Array) -> Rows:
     if len(steps):
         forward[forward] = steps <= _GAP * np.median(steps)
     return np.flatnonzero(~forward) + 1
+
+
+def _joined_parts(column: Column) -> Rows | None:
+    """For each row, which of the datasets that `concat` joined it is from."""
+    if isinstance(column, RowsView):
+        below = _joined_parts(column.column)
+        return None if below is None else below[column.rows]
+    if isinstance(column, JoinedView):
+        return np.repeat(np.arange(len(column.inputs)), [len(each) for each in column.inputs])
+    return None
 
 
 def _selections(table: Table) -> Iterable[Rows]:

@@ -167,3 +167,13 @@ def test_a_billion_anchors_are_not_listed():
 def test_bad_input(offsets, options, message):
     with pytest.raises(DatasetError, match=message):
         windows(series(small=np.zeros(12, "u1"), small_step=np.zeros(12)), offsets, **options)
+
+
+def test_equal_record_names_in_joined_datasets_are_two_episodes():
+    parts = [
+        series(3, record=["demo_0"] * 3).assign(id=("sample", ids))
+        for ids in ([0, 1, 2], [7, 8, 9])
+    ]
+    joined = lazyds.concat(parts)
+    for each in (joined, lazyds.select(joined, np.arange(6)), joined.assign(id=joined.id + 0)):
+        assert windows(each, {"sample": 2}).id.values.tolist() == [[0, 1], [1, 2], [7, 8], [8, 9]]
