@@ -107,6 +107,10 @@ class RemoteStore:
         self._call(lambda fs: fs.cp_file(self._url(old), self._url(new)), old)
         self._call(lambda fs: fs.rm_file(self._url(old)), old)
 
+    def link(self, old: str, new: str) -> None:
+        # The store copies the object itself, so its bytes do not travel.
+        self._call(lambda fs: fs.cp_file(self._url(old), self._url(new)), old)
+
     def remove(self, name: str) -> None:
         # Not `rm`, which would take a variable's name for a glob.
         for each in [f"{name}/{inner}" for inner in self.child(name).files()] + [name]:

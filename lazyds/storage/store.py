@@ -13,10 +13,15 @@ TEMPORARY_SUFFIX = ".tmp"
 
 
 class FileInfo(NamedTuple):
-    """One file in a listing."""
+    """One file in a listing.
+
+    Attributes:
+        inode: For a file with several hard links, the device and number that they all have.
+    """
 
     size: int
     mtime: float
+    inode: tuple[int, int] | None = None
 
 
 class Store(Protocol):
@@ -55,6 +60,9 @@ class Store(Protocol):
 
     def move(self, old: str, new: str) -> None:
         """Rename a file."""
+
+    def link(self, old: str, new: str) -> None:
+        """Give a file a second name that outlives the first: a hard link, or else a whole copy."""
 
     def remove(self, name: str) -> None:
         """Delete a file or a whole folder, if it is there."""
@@ -161,8 +169,9 @@ class LocalStore:
                 # Another process may remove its temporary files while we list.
                 with contextlib.suppress(FileNotFoundError):
                     status = os.lstat(os.path.join(folder, name))
+                    inode = (status.st_dev, status.st_ino) if status.st_nlink > 1 else None
                     found[f"{inside}/{name}".lstrip("/")] = FileInfo(
-                        status.st_size, status.st_mtime
+                        status.st_size, status.st_mtime, inode
                     )
             if not recursive:
                 break
@@ -171,6 +180,16 @@ class LocalStore:
     def move(self, old: str, new: str) -> None:
         os.makedirs(os.path.dirname(self.path(new)), exist_ok=True)
         os.replace(self.path(old), self.path(new))
+
+    def link(self, old: str, new: str) -> None:
+        os.makedirs(os.path.dirname(self.path(new)), exist_ok=True)
+        self.remove(new)
+        try:
+            os.link(os.path.realpath(self.path(old)), self.path(new))
+        except OSError:
+            # Some file systems have no hard links, and Linux allows none to another user's file.
+            with replacing(self.path(new)) as draft:
+                shutil.copyfile(self.path(old), draft)
 
     def remove(self, name: str) -> None:
         path = self.path(name)
