@@ -1,46 +1,27 @@
 """Class maps: from class names to the numbers that a model sees."""
 
 import io
-import json
 import numbers
 import os
-import re
 import reprlib
-import unicodedata
-from collections.abc import Mapping, Sequence, Set
-from decimal import Decimal
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from lazyds.errors import SourceError
 from lazyds.fetch.workspace import Workspace
 from lazyds.progress import printable
 from lazyds.sources.archives.report import Report, some
+from lazyds.sources.tables.numbers import is_huge, whole_number
+from lazyds.sources.tables.text_files import read_bytes, read_json, read_text
 from lazyds.sources.unpickling import unpickle
 from lazyds.storage.local import LocalFile
 from lazyds.storage.urls import PathLike, is_url
 
 ClassMap: TypeAlias = Mapping[str, int] | Mapping[int, int] | Sequence[str] | PathLike
-# Spreadsheets write 3 as 3.0, and `numpy.savetxt` as 3.000000000000000000e+00.
-NUMBER = re.compile(r"[+-]?\d+(\.\d*)?([eE][+-]\d\d)?")
-
-
-def whole_number(value: object) -> int | None:
-    """The integer that a value is or spells, if any."""
-    # A pickle may hold containers, or a number, that are far too large to spell.
-    if isinstance(value, Mapping | list | tuple | Set) or _is_huge(value):
-        return None
-    if not NUMBER.fullmatch(text := str(value).strip()):
-        return None
-    number = Decimal(text)
-    return int(number) if abs(number) < 2**63 and number == int(number) else None
-
-
-def _is_huge(value: object) -> bool:
-    return isinstance(value, int) and value.bit_length() > 1024
 
 
 def _is_name(value: object) -> bool:
-    return isinstance(value, str | numbers.Integral) and not _is_huge(value)
+    return isinstance(value, str | numbers.Integral) and not is_huge(value)
 
 
 def _shown(value: object) -> str:
@@ -51,49 +32,6 @@ def _shown(value: object) -> str:
         return printable(brief.repr(value)[:80])
     except (ValueError, RecursionError):
         return "something too large to show"
-
-
-def comparable(name: str) -> str:
-    """A name in one Unicode form: macOS stores an accent apart from its letter."""
-    return unicodedata.normalize("NFC", name)
-
-
-def read_bytes(file: LocalFile) -> bytes:
-    with file.open() as handle:
-        return handle.readall()
-
-
-def read_text(file: LocalFile) -> str:
-    """A text file in any Unicode encoding, with or without a byte order mark."""
-    data = read_bytes(file)
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise SourceError(
-            f"{file.label} is not UTF-8 text (line {line}). Save it as UTF-8."
-        ) from None
-
-
-def read_json(file: LocalFile) -> Any:
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in found and found[key] != value:
-                raise SourceError(f"{file.label} gives {some([key])} two values. Keep one.")
-            found[key] = value
-        return found
-
-    try:
-        return json.loads(read_text(file), object_pairs_hook=unique)
-    except SourceError:
-        raise
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise SourceError(f"{file.label} is not valid JSON ({error}). Mend it there.") from None
-    except ValueError:
-        raise SourceError(
-            f"{file.label} holds a number of thousands of digits. Mend it there."
-        ) from None
 
 
 def fetch_beside(workspace: Workspace, path: str, folder: str) -> LocalFile:

@@ -4,7 +4,7 @@ import csv
 import io
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any, TypeAlias
 
@@ -12,7 +12,9 @@ from lazyds.errors import SourceError
 from lazyds.progress import printable
 from lazyds.sources.archives.listing import SUFFIXES
 from lazyds.sources.archives.report import Report, counted, some
-from lazyds.sources.images.classes import comparable, read_json, read_text, whole_number
+from lazyds.sources.tables.names import AMBIGUOUS, NameFinder
+from lazyds.sources.tables.numbers import whole_number
+from lazyds.sources.tables.text_files import read_json, read_text
 from lazyds.storage.local import LocalFile
 from lazyds.storage.urls import PathLike
 
@@ -21,53 +23,12 @@ _CLASS_HEADINGS = {"label", "labels", "class", "target", "category"}
 # Kaggle's table for ImageNet follows each class with its boxes.
 _KAGGLE_HEADING = "predictionstring"
 _NUMBERS_AT_END = re.compile(r"(^|\s)-?[\d.]+\s+-?[\d.]+$")
-_AMBIGUOUS = -1
 _PROBED_LINES = 200
-
-
-class _ImageFinder:
-    """Finds an image by its name, or by the end of it, with or without the suffix."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self.names = names
-        self._whole: dict[str, int] = {}
-        for row, name in enumerate(names):
-            self._whole.setdefault(comparable(name), row)
-        self._ends: dict[str, int] | None = None
-
-    def find(self, written: str) -> int | None:
-        name = comparable(written.strip()).removeprefix("./")
-        if name in self._whole:
-            return self._whole[name]
-        if self._ends is None:
-            self._ends = {}
-            for whole, row in self._whole.items():
-                for end in _ends(whole):
-                    for form in (end, end.rpartition(".")[0]):
-                        self._ends[form] = row if self._ends.get(form, row) == row else _AMBIGUOUS
-        name = name.replace("\\", "/").removeprefix("./")
-        if name in self._ends:
-            return self._ends[name]
-        # A table may know the images by a longer path than the archive does.
-        return next((self._whole[end] for end in _ends(name) if end in self._whole), None)
-
-    def has(self, written: str) -> bool:
-        return self.find(written) is not None
-
-    def first_copies(self) -> Iterator[int]:
-        """For each image, the first that has its name."""
-        return (self._whole[comparable(name)] for name in self.names)
-
-
-def _ends(name: str) -> Iterator[str]:
-    while name:
-        yield name
-        name = name.partition("/")[2]
 
 
 def classes_from(labels: Labels | LocalFile, names: Sequence[str], report: Report) -> list[str]:
     """The class of each named image. It is empty where `labels` gives none."""
-    finder = _ImageFinder(names)
+    finder = NameFinder(names)
     found: Any = labels
     label = "labels"
     if isinstance(labels, LocalFile):
@@ -105,14 +66,14 @@ def _class(value: object, label: str) -> str:
 
 
 def _by_name(
-    pairs: Sequence[tuple[str, str]], finder: _ImageFinder, label: str, report: Report
+    pairs: Sequence[tuple[str, str]], finder: NameFinder, label: str, report: Report
 ) -> list[str]:
     classes, unknown = [""] * len(finder.names), []
     for name, value in pairs:
         row = finder.find(name)
         if row is None:
             unknown.append(name)
-        elif row == _AMBIGUOUS:
+        elif row == AMBIGUOUS:
             raise SourceError(
                 f"{some([name])} in {label} fits several images. Write more of its path, as in "
                 f"{some(finder.names[:1])}."
@@ -134,7 +95,7 @@ def _by_name(
     return [classes[row] for row in finder.first_copies()]
 
 
-def _no_match(written: Sequence[str], finder: _ImageFinder, label: str) -> SourceError:
+def _no_match(written: Sequence[str], finder: NameFinder, label: str) -> SourceError:
     return SourceError(
         f"{label} names none of the images: it has {some(written) or 'nothing'}, and they are "
         f"{some(finder.names)}. Give each image's name and then its class."
@@ -154,7 +115,7 @@ def _split(lines: Sequence[str], separator: str) -> list[list[str]]:
     return [[cell.strip() for cell in row] for row in rows]
 
 
-def _layout(lines: Sequence[str], finder: _ImageFinder, label: str) -> tuple[str, int] | None:
+def _layout(lines: Sequence[str], finder: NameFinder, label: str) -> tuple[str, int] | None:
     """The separator that lays image names bare, and the column that holds them."""
     probed = [*lines[:10], *lines[10 :: 1 + len(lines) // _PROBED_LINES]]
     tables = {each: [row for row in _split(probed, each) if len(row) > 1] for each in "\t;,| "}
@@ -177,7 +138,7 @@ def _layout(lines: Sequence[str], finder: _ImageFinder, label: str) -> tuple[str
     return (separator, named[0]) if named else None
 
 
-def _table(lines: Sequence[str], finder: _ImageFinder, label: str) -> list[tuple[str, str]]:
+def _table(lines: Sequence[str], finder: NameFinder, label: str) -> list[tuple[str, str]]:
     """The names and classes in a table, or nothing if it names no image."""
     try:
         if not (layout := _layout(lines, finder, label)):
@@ -209,7 +170,7 @@ def _class_column(rows: list[list[str]], named: int, headings: list[str], label:
     return choices.pop()
 
 
-def _column(lines: Sequence[str], finder: _ImageFinder, label: str) -> list[str]:
+def _column(lines: Sequence[str], finder: NameFinder, label: str) -> list[str]:
     """One class to a line. A table whose names fit no image must not pass for that."""
     words = [line.strip() for line in lines]
     if any(re.search(r"[\s;,|]", word) or word.lower().endswith(SUFFIXES) for word in words):

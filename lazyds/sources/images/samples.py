@@ -17,11 +17,12 @@ from lazyds.fetch.locate import natural_order
 from lazyds.model.runs import Rows, offsets_of
 from lazyds.sources.archives.members import MemberIndex
 from lazyds.sources.archives.report import Report, counted, some
-from lazyds.sources.images.classes import NUMBER, comparable, whole_number
 from lazyds.sources.images.labels import Labels, classes_from
 from lazyds.sources.images.sidecars import texts_of
 from lazyds.sources.images.survey import DecodeOptions, survey
 from lazyds.sources.saved_index import SavedIndex
+from lazyds.sources.tables.names import comparable
+from lazyds.sources.tables.numbers import NUMBER, whole_number
 from lazyds.storage.local import LocalFile
 
 _SHARD_NAME = re.compile(r"(.*\D)?0{4,}[01]")

@@ -1,0 +1,1 @@
+"""Tables that describe samples: reading them as people save them, and matching their keys."""
