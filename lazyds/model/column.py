@@ -180,6 +180,10 @@ class Column:
         """The column for a reader with a budget. Override it if reads keep what they decode."""
         return self
 
+    def joint_reader(self, columns: Sequence["Column"]) -> "Column | None":
+        """These columns end to end, if its class can read them faster than one after another."""
+        return None
+
     def chunk_key(self) -> str:
         """A digest of the stored chunks that it reads, or that the part over it does."""
         raise NotImplementedError

@@ -7,11 +7,14 @@ import numpy as np
 
 from lazyds.digests import digest_arrays
 from lazyds.model.arrays import MemoryColumn
-from lazyds.model.column import Array, Column, ColumnView, RowsView, RunColumn
+from lazyds.model.column import Allowance, Array, Column, ColumnView, RowsView, RunColumn
 from lazyds.model.crops import Shape
 from lazyds.model.provenance import ChunksRoot, Joined, Provenance, Root, joined
 from lazyds.model.runs import Rows, cut_runs, expand_runs, group_by, merge_runs, offsets_of
 from lazyds.threads import cached_property
+
+# A list of rows is faster to read through than runs are, but takes 8 bytes for each.
+_MOST_LISTED_ROWS = 1 << 22
 
 
 class RootedView(ColumnView):
@@ -124,13 +127,36 @@ class JoinedView(ColumnView):
         self.bounds = offsets_of(np.array([len(column) for column in columns]))
         super().__init__(columns, int(self.bounds[-1]))
 
+    @cached_property
+    def _joint(self) -> Column | None:
+        return _joint_reader(self.inputs) if len(self.inputs) > 1 else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy may be given other inputs.
+        return {name: value for name, value in vars(self).items() if name != "_joint"}
+
+    def release(self) -> None:
+        super().release()
+        if (joint := vars(self).get("_joint")) is not None:
+            joint.release()
+
+    def keeping(self, allowance: Allowance) -> Column:
+        view = super().keeping(allowance)
+        if self._joint is not None:
+            vars(view)["_joint"] = self._joint.keeping(allowance)
+        return view
+
     def take(self, rows: Rows) -> Array:
+        if self._joint is not None:
+            return self._joint.take(rows)
         out = self.empty(len(rows))
         for index, at in group_by(np.searchsorted(self.bounds, rows, "right") - 1):
             out[at] = self.inputs[index].take(rows[at] - self.bounds[index])
         return out
 
     def crops(self, rows: Rows, corners: Rows, shape: Shape) -> Array:
+        if self._joint is not None:
+            return self._joint.crops(rows, corners, shape)
         out = np.empty((len(rows), *shape), self.dtype)
         for index, at in group_by(np.searchsorted(self.bounds, rows, "right") - 1):
             out[at] = self.inputs[index].crops(rows[at] - self.bounds[index], corners[at], shape)
@@ -141,6 +167,8 @@ class JoinedView(ColumnView):
         return pieces[0] if len(pieces) == 1 else np.concatenate([self.empty(0), *pieces])
 
     def runs(self, starts: Rows, counts: Rows) -> Array:
+        if self._joint is not None:
+            return self._joint.runs(starts, counts)
         segments, within, lengths = cut_runs(self.bounds, starts, counts)
         offsets = offsets_of(lengths)
         out = self.empty(int(offsets[-1]))
@@ -154,6 +182,8 @@ class JoinedView(ColumnView):
         return JoinedView(parts or [self.inputs[0].part(0, 0)])
 
     def pick(self, rows: Rows) -> Column:
+        if self._joint is not None:
+            return self._joint.pick(rows)
         groups = list(group_by(np.searchsorted(self.bounds, rows, "right") - 1))
         if not groups:
             return self.part(0, 0)
@@ -171,6 +201,43 @@ class JoinedView(ColumnView):
     @cached_property
     def provenance(self) -> Provenance:
         return ("joined", *(column.provenance for column in self.inputs))
+
+
+def _joint_reader(columns: Sequence[Column]) -> Column | None:
+    """One reader for all the stored columns below a join, if their class has one.
+
+    A read of each costs some microseconds, which for a batch of small rows is most of the work.
+    """
+    columns = [_bare(each) for each in columns]
+    if any(isinstance(each, JoinedView) for each in columns):
+        nested = (each.inputs if isinstance(each, JoinedView) else [each] for each in columns)
+        return _joint_reader([each for inputs in nested for each in inputs])
+    below = [_bare(c.column) if isinstance(c, RowsView | RunsView) else c for c in columns]
+    # Parts of one dataset share its maps.
+    distinct = list({id(each): each for each in below}.values())
+    if distinct == columns:
+        return columns[0].joint_reader(columns)
+    if (joint := _joint_reader(distinct)) is None:
+        return None
+    firsts = offsets_of(np.array([len(each) for each in distinct]))
+    first_of = dict(zip(map(id, distinct), firsts.tolist(), strict=False))
+    shifts = [first_of[id(each)] for each in below]
+    runs = [_runs_of(each) for each in columns]
+    starts = np.concatenate([own + at for (own, _), at in zip(runs, shifts, strict=True)])
+    counts = np.concatenate([own for _, own in runs])
+    has_runs = any(isinstance(each, RunsView) for each in columns)
+    if has_runs or counts.sum() - len(counts) > _MOST_LISTED_ROWS:
+        return RunsView(joint, starts, counts)
+    return RowsView(joint, expand_runs(starts, counts))
+
+
+def _runs_of(column: Column) -> tuple[Rows, Rows]:
+    """The runs that a view of chosen rows takes. Any other column is one run."""
+    if isinstance(column, RowsView):
+        return column.rows, np.ones(len(column), np.int64)
+    if isinstance(column, RunsView):
+        return column.starts, np.diff(column.bounds)
+    return np.zeros(1, np.int64), np.array([len(column)])
 
 
 def join_flat(columns: Sequence[Column]) -> JoinedView:

@@ -48,7 +48,7 @@ def concrete_classes():
     found = [Column]
     for each in found:
         found += [kind for kind in each.__subclasses__() if kind.__module__.startswith("lazyds")]
-    bases = ("Column", "RunColumn", "ColumnView", "_SampleColumn")
+    bases = ("Column", "RunColumn", "ColumnView", "_SampleColumn", "_MappedColumn")
     return [each for each in dict.fromkeys(found) if each.__name__ not in bases]
 
 
@@ -91,6 +91,8 @@ def examples(tmp_path_factory):
         columns += [column for _, column in from_dataset(ds).columns()]
     if HAS_TORCH:
         columns.append(importlib.import_module("lazyds.torch.memory").SharedColumn(values))
+    stored = [lazyds.materialize(each, cache_dir=folder) for each in (foreign, foreign.head(sample=5))]
+    columns.append(from_dataset(lazyds.concat(stored)).fields["x"].column._joint)
     for column in columns:
         columns += column.inputs
     return [each for column in columns for each in (column, column.for_storage()) if each.shape]

@@ -1,7 +1,7 @@
 """Reading an uncompressed variable from a disk as fast as memory: map the shards, and gather.
 
 All of a process's maps lie in one address space. So one look-up gives each row's address, and one
-NumPy call then copies a whole batch, however many shards it spans.
+NumPy call then copies a whole batch, however many shards and caches it spans.
 """
 
 import contextlib
@@ -9,7 +9,8 @@ import mmap
 import os
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import psutil
@@ -18,11 +19,13 @@ from numpy.lib.stride_tricks import as_strided
 from lazyds.cache.format import shards
 from lazyds.cache.format.layout import ShardLayout
 from lazyds.cache.format.shards import ShardInfo
+from lazyds.cache.read.chunk_grid import ChunkGrid
 from lazyds.cache.read.paging import Paging, disk_activity, will_need
 from lazyds.cache.read.ranges import RangeReadColumn
-from lazyds.model.column import Allowance, Array, Column
+from lazyds.model.column import Allowance, Array, Column, RowsView
 from lazyds.model.crops import Shape, byte_strides, gather_boxes
-from lazyds.model.runs import Rows, cut_runs, offsets_of
+from lazyds.model.runs import Rows, offsets_of
+from lazyds.model.views import JoinedView
 from lazyds.storage.store import LocalStore
 from lazyds.threads import cached_property
 
@@ -32,6 +35,8 @@ _LOOP_ROWS = 64
 _MOST_MAPS = 16384
 # For rows past this size, a Python loop costs little beside the copying.
 _LOOP_BYTES = 256 << 10
+# Labels and the like.
+_SMALL_ROW_BYTES = 16
 _open_maps: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 
 
@@ -62,19 +67,21 @@ def _has_addresses_for(size: int) -> bool:
 
 
 class ShardMaps:
-    """One process's maps of one variable. Threads may race to fill it: all write equal values.
+    """One process's maps of a variable, in one cache or in several that are joined.
+
+    Threads may race to fill it: all write equal values.
 
     Attributes:
         addresses: Where in memory each chunk is, or zero while its shard is not mapped.
         checked: Whether each chunk has passed its CRC check.
     """
 
-    def __init__(self, layout: ShardLayout) -> None:
-        self.layout, self.chunk_bytes = layout, layout.chunk_rows * layout.row_bytes
-        self.addresses = np.zeros(-(-layout.rows // layout.chunk_rows), np.int64)
+    def __init__(self, layouts: Sequence[ShardLayout]) -> None:
+        self.grid = ChunkGrid(layouts)
+        self.addresses = np.zeros(self.grid.first_chunks[-1], np.int64)
         self.checked = np.zeros(len(self.addresses), bool)
-        self._paging = Paging(layout.rows * layout.row_bytes)
-        self._shards: dict[int, tuple[mmap.mmap, Array, int]] = {}
+        self._paging = Paging(self.grid.nbytes)
+        self._shards: dict[tuple[int, int], tuple[mmap.mmap, Array, int]] = {}
         self._span: tuple[int, int, Array] | None = None
         self._refused = False
 
@@ -82,11 +89,12 @@ class ShardMaps:
         if self._refused:
             return False
         # Small variables get room of their own, so that a large one cannot crowd them out.
-        return len(_open_maps) < _most_maps() * (1.5 if self.layout.shards <= 2 else 1)
+        is_small = self.grid.shards <= 2 or self.grid.row_bytes <= _SMALL_ROW_BYTES
+        return len(_open_maps) < _most_maps() * (1.5 if is_small else 1)
 
-    def add(self, shard: int, path: str, info: ShardInfo) -> None:
+    def add(self, cache: int, shard: int, path: str, info: ShardInfo) -> None:
         """Map a shard, if its size and its footer are as `info` says, and the system lets us."""
-        layout = self.layout
+        layout = self.grid.layouts[cache]
         with open(path, "rb", buffering=0) as file:
             shards.check_size(os.fstat(file.fileno()).st_size, info)
             mapping = None
@@ -100,25 +108,28 @@ class ShardMaps:
         content = np.frombuffer(mapping, np.uint8)
         edges = shards.read_footer(layout, shard, content[-shards.footer_bytes(layout) :], info)
         # No address may lie outside the map, whatever the metadata claims.
-        if edges[0] or (np.diff(edges) != self.chunk_bytes + shards.CRC_BYTES).any():
+        stored_bytes = layout.chunk_rows * self.grid.row_bytes + shards.CRC_BYTES
+        if edges[0] or (np.diff(edges) != stored_bytes).any():
             raise shards.DamageError("its chunks are not of the size that the metadata says")
         _open_maps.add(mapping)
         # Of two threads' maps of one shard, the addresses must only ever be in the one kept.
-        address = self._shards.setdefault(shard, (mapping, content, content.ctypes.data))[2]
-        self.addresses[shard * layout.chunks_per_shard :][: len(edges) - 1] = address + edges[:-1]
+        kept = self._shards.setdefault((cache, shard), (mapping, content, content.ctypes.data))
+        first = self.grid.first_chunks[cache] + shard * layout.chunks_per_shard
+        self.addresses[first:][: len(edges) - 1] = kept[2] + edges[:-1]
 
     @contextlib.contextmanager
     def reading(self, numbers: Rows) -> Iterator[None]:
         """Around a read of some chunks: have them fetched well, if reads are going to the disk."""
-        paging, before = self._paging, disk_activity()
+        grid, paging, before = self.grid, self._paging, disk_activity()
         if paging.cold:
-            used = int(np.count_nonzero(self.checked)) * self.chunk_bytes
+            used = int(np.count_nonzero(self.checked)) * grid.most_chunk_rows * grid.row_bytes
             paging.review(used, (mapping for mapping, _, _ in list(self._shards.values())))
         if paging.cold and not paging.in_bulk:
-            for number in np.unique(numbers).tolist():
-                mapping, _, start = self._shards[number // self.layout.chunks_per_shard]
-                offset = int(self.addresses[number]) - start
-                will_need(mapping, offset, self.chunk_bytes + shards.CRC_BYTES)
+            numbers = np.unique(numbers)
+            spans = np.column_stack([self.addresses[numbers], grid.chunk_bytes(numbers)]).tolist()
+            for shard, (address, size) in zip(grid.shards_of(numbers), spans, strict=True):
+                mapping, _, start = self._shards[shard]
+                will_need(mapping, address - start, size + shards.CRC_BYTES)
         yield
         paging.cold = disk_activity() != before
 
@@ -139,7 +150,7 @@ class ShardMaps:
 
     def boxes(self, addresses: Rows, shape: Shape) -> Array:
         """The box of a row's values that starts at each address."""
-        (low, span), layout = self._spanned(), self.layout
+        (low, span), layout = self._spanned(), self.grid.layouts[0]
         return gather_boxes(span, addresses - low, shape, layout.shape[1:], layout.dtype)
 
     def copy(self, addresses: Rows, sizes: Rows) -> Array:
@@ -150,10 +161,11 @@ class ShardMaps:
             out[begin:end] = span[start : start + end - begin]
         return out
 
-    def views(self, addresses: Rows, size: int) -> list[Array]:
-        """The `size` bytes at each address, read-only and not copied."""
+    def views(self, addresses: Rows, sizes: Rows) -> list[Array]:
+        """Stretches of bytes, read-only and not copied."""
         low, span = self._spanned()
-        return [span[at : at + size] for at in (addresses - low).tolist()]
+        pairs = zip((addresses - low).tolist(), sizes.tolist(), strict=True)
+        return [span[at : at + size] for at, size in pairs]
 
     def _spanned(self) -> tuple[int, Array]:
         """The lowest mapped address, and a view of bytes from there to the end of the last map.
@@ -170,10 +182,17 @@ class ShardMaps:
         return span[1], span[2]
 
 
-class MmapColumn(RangeReadColumn):
-    """Shuffled reads go through maps. Stretches are read as files, which holds nothing open."""
+class _MappedColumn(Column):
+    """Shuffled reads through maps. The next base class reads what there is no room to map."""
 
-    store: LocalStore
+    @property
+    def _stored(self) -> Sequence["MmapColumn"]:
+        """The variable in each cache."""
+        raise NotImplementedError
+
+    @cached_property
+    def _maps(self) -> ShardMaps:
+        return ShardMaps([each.layout for each in self._stored])
 
     def release(self) -> None:
         super().release()
@@ -183,15 +202,11 @@ class MmapColumn(RangeReadColumn):
         # What is mapped is not kept, and a copy would have to map and check it all again.
         return self if self._maps.has_room() else super().keeping(allowance)
 
-    @cached_property
-    def _maps(self) -> ShardMaps:
-        return ShardMaps(self.layout)
-
     def take(self, rows: Rows) -> Array:
-        size, row_bytes = self.layout.chunk_rows, self.layout.row_bytes
-        if not (len(rows) and row_bytes):
+        maps = self._maps
+        if not (len(rows) and (row_bytes := maps.grid.row_bytes)):
             return self.empty(len(rows))
-        maps, numbers = self._maps, rows // size
+        numbers, within = maps.grid.locate(rows)
         starts = self._map(maps, numbers)
         if not starts.all():
             out, mapped = self.empty(len(rows)), starts != 0
@@ -199,13 +214,13 @@ class MmapColumn(RangeReadColumn):
             out[mapped] = self.take(rows[mapped])
             return out
         with maps.reading(numbers):
-            copies = maps.gather(starts + (rows - numbers * size) * row_bytes, row_bytes)
-            self._check(maps, numbers, copies if size == 1 else None)
+            copies = maps.gather(starts + within * row_bytes, row_bytes)
+            self._check(maps, numbers, copies if maps.grid.most_chunk_rows == 1 else None)
         return copies.view(self.dtype).reshape(len(rows), *self.shape[1:])
 
     def runs(self, starts: Rows, counts: Rows) -> Array:
-        maps, row_bytes = self._maps, self.layout.row_bytes
-        numbers, within, lengths = cut_runs(self.layout.chunk_rows, starts, counts)
+        maps = self._maps
+        row_bytes, (numbers, within, lengths) = maps.grid.row_bytes, maps.grid.cut(starts, counts)
         if not (len(numbers) and row_bytes and (addresses := self._map(maps, numbers)).all()):
             return super().runs(starts, counts)
         addresses, sizes = addresses + within * row_bytes, lengths * row_bytes
@@ -221,26 +236,28 @@ class MmapColumn(RangeReadColumn):
         return copies.view(self.dtype).reshape(-1, *self.shape[1:])
 
     def crops(self, rows: Rows, corners: Rows, shape: Shape) -> Array:
-        maps, (numbers, within) = self._maps, np.divmod(rows, self.layout.chunk_rows)
-        if not (len(rows) and self.layout.row_bytes and (starts := self._map(maps, numbers)).all()):
+        maps = self._maps
+        row_bytes, (numbers, within) = maps.grid.row_bytes, maps.grid.locate(rows)
+        if not (len(rows) and row_bytes and (starts := self._map(maps, numbers)).all()):
             return super().crops(rows, corners, shape)
         strides = np.array(byte_strides(self.shape[1:], self.dtype))
         with maps.reading(numbers):
-            boxes = maps.boxes(starts + within * self.layout.row_bytes + corners @ strides, shape)
+            boxes = maps.boxes(starts + within * row_bytes + corners @ strides, shape)
             self._check(maps, numbers)
         return boxes
 
     def _map(self, maps: ShardMaps, numbers: Rows) -> Rows:
         """The address of each chunk, or zero where there is no room to map its shard."""
         addresses = maps.addresses[numbers]
-        if addresses.all():
+        if addresses.all() or not maps.has_room():
             return addresses
-        for shard in np.unique(numbers[addresses == 0] // self.layout.chunks_per_shard).tolist():
+        for cache, shard in sorted(set(maps.grid.shards_of(np.unique(numbers[addresses == 0])))):
             if not maps.has_room():
                 break
-            with self.blaming(shard):
-                path = self.store.path(self.layout.file_name(shard))
-                maps.add(shard, path, self.shard_infos[shard])
+            stored = self._stored[cache]
+            with stored.blaming(shard):
+                path = stored.store.path(stored.layout.file_name(shard))
+                maps.add(cache, shard, path, stored.shard_infos[shard])
         return maps.addresses[numbers]
 
     def _check(self, maps: ShardMaps, numbers: Rows, copies: Array | None = None) -> None:
@@ -252,13 +269,49 @@ class MmapColumn(RangeReadColumn):
             return
         new, places = np.unique(numbers, return_index=True)
         unchecked = ~maps.checked[new]
-        new, size = new[unchecked], maps.chunk_bytes
+        new = new[unchecked]
+        addresses, sizes = maps.addresses[new], maps.grid.chunk_bytes(new)
         if copies is None:
-            chunks = maps.views(maps.addresses[new], size)
+            chunks = maps.views(addresses, sizes)
         else:
             chunks = [copies[place] for place in places[unchecked].tolist()]
-        stored = maps.gather(maps.addresses[new] + size, shards.CRC_BYTES)
-        for number in new[shards.failing(chunks, stored)].tolist():
-            with self.blaming(number // self.layout.chunks_per_shard):
+        failing = shards.failing(chunks, maps.gather(addresses + sizes, shards.CRC_BYTES))
+        for cache, shard in maps.grid.shards_of(new[failing]) if len(failing) else ():
+            with self._stored[cache].blaming(shard):
                 raise shards.DamageError("a chunk fails its CRC32C check")
         maps.checked[new] = True
+
+
+class MmapColumn(_MappedColumn, RangeReadColumn):
+    """Shuffled reads go through maps. Stretches are read as files, which holds nothing open."""
+
+    store: LocalStore
+
+    @property
+    def _stored(self) -> Sequence["MmapColumn"]:
+        return [self]
+
+    def joint_reader(self, columns: Sequence[Column]) -> Column | None:
+        if len(columns) == 1:
+            return self
+        are_mapped = all(isinstance(each, MmapColumn) for each in columns)
+        return _JoinedMmapColumn(columns) if are_mapped else None
+
+
+class _JoinedMmapColumn(_MappedColumn, JoinedView):
+    """One variable of several caches, whose rows one call gathers as if they were in one."""
+
+    inputs: Sequence[MmapColumn]
+    # It is the joint reader.
+    _joint = None
+
+    @property
+    def _stored(self) -> Sequence[MmapColumn]:
+        return self.inputs
+
+    def pick(self, rows: Rows) -> Column:
+        # The tasks of one process then share the maps, and check each chunk once.
+        return RowsView(self, rows)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.inputs,)
