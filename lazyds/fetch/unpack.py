@@ -111,7 +111,7 @@ class UnpackLimits:
     def __init__(self, archive: LocalFile, folder: Path) -> None:
         self.label, self.size = archive.label, archive.stamp.size
         self.free = shutil.disk_usage(folder).free
-        self.chosen = _chosen_limit()
+        self.chosen = chosen_limit()
         self.limit = self.chosen or min(max(MAX_RATIO * self.size, GRACE_BYTES), MAX_BYTES)
 
     def check(self, position: int, written: int) -> None:
@@ -135,7 +135,8 @@ class UnpackLimits:
             )
 
 
-def _chosen_limit() -> int | None:
+def chosen_limit() -> int | None:
+    """The limit on unpacked bytes that the user has set, if any."""
     text = os.environ.get(LIMIT_VARIABLE)
     if not text:
         return None

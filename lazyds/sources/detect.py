@@ -5,7 +5,6 @@ import itertools
 import os
 import re
 import tarfile
-import zipfile
 from functools import partial
 from typing import Any
 
@@ -14,7 +13,8 @@ import h5py
 from lazyds.errors import LazydsError, SourceError
 from lazyds.fetch.locate import Checksums, File, Paths
 from lazyds.fetch.workspace import Workspace
-from lazyds.sources.archives.listing import SUFFIXES
+from lazyds.sources.archives.listing import SUFFIXES, buffered
+from lazyds.sources.archives.zip_directory import ZIP_MAGIC, zip_members
 from lazyds.sources.cifar import CIFAR
 from lazyds.sources.hdf5.arrays.source import HDF5
 from lazyds.sources.hdf5.foreign import HEAD_BYTES, refuse_other_format
@@ -23,7 +23,7 @@ from lazyds.sources.hdf5.records.source import Records
 from lazyds.sources.images.source import Images
 from lazyds.sources.npy import MAGIC
 from lazyds.sources.numpy import NumPy
-from lazyds.sources.zarr.files import ZipFiles
+from lazyds.sources.zarr.files import NODE_FILES, ZipFiles
 from lazyds.sources.zarr.hierarchy import is_store
 from lazyds.sources.zarr.source import Zarr, store_files
 from lazyds.storage.local import LocalFile
@@ -37,7 +37,9 @@ KINDS: dict[str, type[Any]] = {
     "numpy": NumPy,
     "zarr": Zarr,
 }
-SOURCE_SUFFIX = re.compile(r"(?i)\.(h5|hdf5?|he5|nc4?|mat|h5ad|np[yz]|tar|tgz|gz|bz2|xz)($|\?)|\*")
+SOURCE_SUFFIX = re.compile(
+    r"(?i)\.(h5|hdf5?|he5|nc4?|mat|h5ad|np[yz]|tar|tgz|zip|gz|bz2|xz|t?zst)($|\?)|\*"
+)
 _TAR = re.compile(r"(?i).*\.(tgz|tar(\.\w+)?)")
 _CIFAR = re.compile(r"cifar-(10-batches-py|100?-python)(\.tar(\.gz)?)?")
 
@@ -89,16 +91,28 @@ def _kind_by_bytes(workspace: Workspace, first: File, group: str) -> str:
         head = file.read(HEAD_BYTES)
     if head.startswith(MAGIC):
         return "numpy"
-    if head.startswith(b"PK") and zipfile.is_zipfile(local.path) and is_store(ZipFiles(local)):
-        return "zarr"
+    if head.startswith(ZIP_MAGIC):
+        state = [local.path, local.stamp]
+        return workspace.remember("kind", first.name, state, partial(_kind_of_zip, local))
     if tarfile.is_tarfile(local.path):
         return "images"
     refuse_other_format(first.label, head)
     found = f"it starts with {head!r}" if head else "it is empty"
     raise SourceError(
-        f"{first.label} is neither an HDF5 file nor a tar archive: {found}. Check that it was "
-        "copied whole, and unpack a zip archive into a folder first."
+        f"{first.label} is neither an HDF5 file nor a tar or zip archive: {found}. Check that it "
+        "was copied whole."
     )
+
+
+def _kind_of_zip(file: LocalFile) -> str:
+    nodes, has_node, endings = {each.encode() for each in NODE_FILES}, False, set()
+    with buffered(file) as reader:
+        for name, *_ in zip_members(reader, file.stamp.size, file.label, []):
+            has_node = has_node or name.rpartition(b"/")[2] in nodes
+            endings.add(name.endswith(b".npy"))
+    if has_node and is_store(ZipFiles(file)):
+        return "zarr"
+    return "numpy" if endings == {True} else "images"
 
 
 def _holds_records(local: LocalFile, path: str) -> bool:

@@ -1,1 +1,1 @@
-"""The files in tars and folders: which there are, and their bytes."""
+"""The files in tars, zips and folders: which there are, and their bytes."""

@@ -11,7 +11,7 @@ from lazyds.errors import SourceError
 from lazyds.fetch.locate import Checksums, File, Paths, natural_order
 from lazyds.fetch.patterns import Pattern
 from lazyds.fetch.workspace import FileDigest, Workspace
-from lazyds.sources.archives.listing import TAR_NAME, Listing, MemberFilter
+from lazyds.sources.archives.listing import TAR_NAME, ZIP_NAME, Listing, MemberFilter
 from lazyds.sources.archives.members import open_loose
 from lazyds.sources.archives.report import Report, some
 from lazyds.sources.archives.tar import member_text
@@ -22,7 +22,7 @@ from lazyds.threads import map_files
 
 @dataclass(frozen=True)
 class Archives:
-    """One tar, or several.
+    """One tar or zip, or several.
 
     Attributes:
         names: Each tar's path from their common folder. A tar that was named alone has none,
@@ -112,6 +112,8 @@ def locate(
         return _several(
             workspace.find(natural_order(listing.tars), *checksums), wanted, listing.report
         )
+    if listing.zips and not any(listing.images()):
+        return _several(workspace.find(natural_order(listing.zips), *checksums), wanted, Report())
     if any(checksums):
         raise SourceError(
             f"{folder.label} holds loose images, and a checksum can be declared only for an "
@@ -123,16 +125,18 @@ def locate(
 
 
 def _declared_tars(folder: str, checksums: tuple[Checksums, Checksums]) -> list[str]:
-    """The tars of a folder that has a mapping of checksums. Some, or it all, may be gone."""
+    """The archives of a folder that has a mapping of checksums. Some, or it all, may be gone."""
     declared = checksums[0] or checksums[1]
     if not isinstance(declared, Mapping) or Pattern.of(folder) or os.path.isfile(folder):
         return []
     names = {File(name).name for name in declared}
+    # Zips count only where no tar does, as in a folder without checksums.
+    is_archive = _is_zip if any(map(_is_zip, names)) and not any(map(_is_tar, names)) else _is_tar
     if os.path.isdir(folder):
         names.update(name for name in os.listdir(folder) if not name.startswith("."))
-    elif _is_tar(File(folder).name) or File(folder).name in names:
+    elif is_archive(File(folder).name) or File(folder).name in names:
         return []
-    return [f"{folder.rstrip('/')}/{name}" for name in natural_order(filter(_is_tar, names))]
+    return [f"{folder.rstrip('/')}/{name}" for name in natural_order(filter(is_archive, names))]
 
 
 def _list_folder(files: Sequence[File], loose: Sequence[File], wanted: MemberFilter) -> Folder:
@@ -147,7 +151,7 @@ def _list_folder(files: Sequence[File], loose: Sequence[File], wanted: MemberFil
     if remote := [file.label for file in files if is_url(file.location)]:
         raise SourceError(
             f"Loose images are read from this machine only, but the path names {some(remote)}. "
-            "Download them, or pack them into a tar."
+            "Download them, or pack them into a tar or a zip."
         )
     root, inside = _from_common_folder([file.location for file in files])
     # `**` matches a folder and also what is in it.
@@ -176,6 +180,10 @@ def _is_tar(name: str) -> bool:
     return TAR_NAME.search(os.fsencode(name)) is not None
 
 
+def _is_zip(name: str) -> bool:
+    return ZIP_NAME.search(os.fsencode(name)) is not None
+
+
 def _from_common_folder(locations: Sequence[str]) -> tuple[str, list[str]]:
     """The deepest folder above some paths or URLs, and the way from it to each."""
     parts = [location.replace(os.sep, "/").split("/") for location in locations]
@@ -186,4 +194,5 @@ def _from_common_folder(locations: Sequence[str]) -> tuple[str, list[str]]:
 
 
 def _stem(name: str) -> str:
-    return re.sub(TAR_NAME.pattern.decode(), "", name.rpartition("/")[2])
+    ending = ZIP_NAME if _is_zip(name) else TAR_NAME
+    return re.sub(ending.pattern.decode(), "", name.rpartition("/")[2])

@@ -6,15 +6,19 @@ import re
 import stat
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import BinaryIO, NamedTuple
 
+import numpy as np
 import xxhash
 
 from lazyds.errors import MissingFileError, SourceError
+from lazyds.model.runs import Rows
 from lazyds.progress import printable, progress
 from lazyds.sources.archives import tar
-from lazyds.sources.archives.report import Report
+from lazyds.sources.archives.report import Report, some
 from lazyds.sources.archives.tar import member_text
+from lazyds.sources.archives.zip_directory import ZIP_MAGIC, Packing, zip_members
 from lazyds.storage.local import LocalFile, Stamp
 
 SUFFIXES = (
@@ -26,6 +30,7 @@ SIDECARS = ("cls", "txt", "json")
 # A member's kind is IMAGE, or one more than its place among SIDECARS.
 IMAGE = 0
 TAR_NAME = re.compile(rb"(?i)\.(tar(\.(gz|bz2|xz|zst))?|tgz|tbz2?|txz|tzst)$")
+ZIP_NAME = re.compile(rb"(?i)\.zip$")
 # How many tars may lie one inside another, the outermost included.
 MAX_DEPTH = 4
 _KINDS = {name.encode(): kind for kind, name in enumerate(SIDECARS, 1)}
@@ -44,7 +49,7 @@ class MemberFilter(NamedTuple):
 
 
 class Scope(NamedTuple):
-    """One tar, which may lie inside another, or the folder.
+    """One zip, one tar, which may lie inside another, or the folder.
 
     Attributes:
         file: Which of the files on disk holds it.
@@ -57,6 +62,7 @@ class Scope(NamedTuple):
     prefix: str
     stem: str
     rank: int = 0
+    is_zip: bool = False
 
 
 class Listing:
@@ -65,7 +71,8 @@ class Listing:
     Attributes:
         places: Each member's offset in its archive, or for a file in a folder `fingerprint`.
         folders: The folders directly inside a listed folder, the empty ones too.
-        tars: The paths of the archives directly inside a listed folder.
+        packings: Each member's `Packing`, end to end, up to the last one that is in a zip.
+        tars: The paths of the tars directly inside a listed folder, and `zips` of the zips.
         others: How many files are neither images nor sidecars, and `examples` some of them.
     """
 
@@ -79,7 +86,9 @@ class Listing:
         self.scope_ids, self.kinds = array("i"), array("b")
         self.scopes: list[Scope] = []
         self.folders: list[str] = []
+        self.packings = array("q")
         self.tars: list[str] = []
+        self.zips: list[str] = []
         self.others = 0
         self.examples: list[str] = []
         self.report = Report()
@@ -101,18 +110,48 @@ class Listing:
         return digest.hexdigest()
 
     def add_archives(self, archives: Sequence[tuple[LocalFile, str, str]]) -> None:
-        """List some tars, each given with its members' prefix and its stem."""
+        """List some tars or zips, each given with its members' prefix and its stem."""
         total = sum(file.stamp.size for file, _, _ in archives)
         with progress("Indexing", total) as advance:
             for number, (file, prefix, stem) in enumerate(archives):
-                with file.open() as handle:
-                    # A few small members fit in the buffer, and a large one wastes little.
-                    reader = io.BufferedReader(handle, 16384)
-                    try:
-                        scope = Scope(number, prefix, stem)
-                        self._add_tar(reader, 0, file.stamp.size, file.label, scope, 1, advance)
-                    finally:
-                        reader.detach()
+                scope, size = Scope(number, prefix, stem), file.stamp.size
+                with buffered(file) as reader:
+                    if reader.read(4) in ZIP_MAGIC:
+                        self._add_zip(reader, size, file.label, scope)
+                        advance(size)
+                    else:
+                        self._add_tar(reader, 0, size, file.label, scope, 1, advance)
+
+    def _add_zip(self, reader: BinaryIO, stop: int, label: str, scope: Scope) -> None:
+        number, unsure_names = len(self.scopes), list[str]()
+        self.scopes.append(scope._replace(rank=self._finished, is_zip=True))
+        self._finished += 1
+        self.packings.frombytes(bytes(self._missing_packings() * self.packings.itemsize))
+        for name, offset, size, packing in zip_members(reader, stop, label, unsure_names):
+            kind = None if _HIDDEN.search(b"/" + name) else self._kind(name)
+            if kind is None:
+                self._pass_over(scope.prefix, name)
+            elif offset == tar.NO_DATA:
+                self.report.leave_out("link", scope.prefix + member_text(name))
+            else:
+                self._add(kind, number, name, offset, size)
+                self.packings.extend(packing)
+        if unsure_names:
+            self.report.note(
+                f"Some names, such as {some([scope.prefix + unsure_names[0]])}, are in a code page "
+                "that the zip does not state, and were read as code page 437. If they look wrong, "
+                "extract the zip with `unzip -O <code page>`, and name the folder."
+            )
+
+    def _missing_packings(self) -> int:
+        return len(self.sizes) * len(Packing._fields) - len(self.packings)
+
+    def packing_rows(self) -> Rows:
+        """A row for each member, which is zeros outside a zip. It is empty if there is no zip."""
+        numbers = np.asarray(self.packings)
+        if len(numbers):
+            numbers = np.pad(numbers, (0, self._missing_packings()))
+        return numbers.reshape(-1, len(Packing._fields))
 
     def _add_tar(
         self,
@@ -204,13 +243,15 @@ class Listing:
         elif len(above) == 1 and TAR_NAME.search(name):
             self.tars.append(path)
         else:
+            if len(above) == 1 and ZIP_NAME.search(name):
+                self.zips.append(path)
             self._pass_over("", name)
 
     def _kind(self, name: bytes) -> int | None:
         lowered = name.lower()
         if lowered.endswith(self._suffixes):
             return IMAGE
-        if self._takes_any and not (TAR_NAME.search(name) or lowered.endswith(b".zip")):
+        if self._takes_any and not (TAR_NAME.search(name) or ZIP_NAME.search(name)):
             return IMAGE
         _, dot, suffix = lowered.rpartition(b".")
         return self._sidecar_kinds.get(suffix) if dot else None
@@ -229,10 +270,22 @@ class Listing:
             self.examples.append(prefix + member_text(name))
         if _HIDDEN.search(b"/" + name):
             return
-        if TAR_NAME.search(name) or name[-4:].lower() == b".zip":
+        if TAR_NAME.search(name) or ZIP_NAME.search(name):
             self.report.leave_out("archive", prefix + member_text(name))
         elif _UNREAD_IMAGE.search(name):
             self.report.leave_out("format", prefix + member_text(name))
+
+
+@contextmanager
+def buffered(file: LocalFile) -> Iterator[BinaryIO]:
+    """A handle for going through an archive's headers."""
+    with file.open() as handle:
+        # A few small members fit in the buffer, and a large one wastes little.
+        reader = io.BufferedReader(handle, 16384)
+        try:
+            yield reader
+        finally:
+            reader.detach()
 
 
 def fingerprint(stamp: Stamp) -> int:

@@ -1,9 +1,11 @@
 """Reading the files that an index lists."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from io import FileIO
+from typing import Any
 
 import numpy as np
 
@@ -11,15 +13,49 @@ from lazyds.errors import MissingFileError, SourceError
 from lazyds.model.column import Array
 from lazyds.model.runs import Rows, group_by, offsets_of
 from lazyds.progress import printable
-from lazyds.sources.archives.listing import fingerprint
+from lazyds.sources.archives.listing import Listing, fingerprint
 from lazyds.sources.archives.tar import member_text
+from lazyds.sources.archives.zip_reading import MemberRead, read_members, refuse_unreadable
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.storage.local import LocalFile, Stamp
-from lazyds.storage.ranges import RangeReader, fill_ranges
+from lazyds.storage.ranges import fill_ranges
+from lazyds.threads import cached_property
 
 
 class MemberIndex(SavedIndex):
     """The images and sidecars of an index, each known by its number. No handle outlives a read."""
+
+    def save_listing(
+        self,
+        listing: Listing,
+        files: Sequence[LocalFile],
+        label: str,
+        facts: Mapping[str, Any],
+        /,
+        **arrays: Any,
+    ) -> None:
+        """Save what the methods below read, beside a source's own `facts` and `arrays`.
+
+        Args:
+            files: The archives that were listed. With none, `label` is the folder.
+        """
+        own = {
+            "label": label,
+            "root": None if files else label,
+            "files": [[file.path, file.label, file.stamp] for file in files],
+            "scopes": [[scope.file, scope.prefix] for scope in listing.scopes],
+            "zipped": [scope.is_zip for scope in listing.scopes],
+        }
+        self.save(
+            {**own, **facts},
+            utf8=np.frombuffer(listing.utf8, np.uint8),
+            edges=listing.edges,
+            places=listing.places,
+            sizes=listing.sizes,
+            scopes=listing.scope_ids,
+            packings=listing.packing_rows(),
+            **arrays,
+        )
 
     def inner_names(self, members: Rows) -> list[bytes]:
         """Each member's path inside its innermost tar, or inside the folder."""
@@ -37,8 +73,25 @@ class MemberIndex(SavedIndex):
         """Each member's name and whereabouts, for messages."""
         return [f"{name} in {self.facts['label']}" for name in self.names(members)]
 
+    def check(self, members: Rows) -> None:
+        """Raise `BadMemberError` for a member that is known to be unreadable. It reads none."""
+        if len(self["packings"]):
+            zipped = members[self._zipped[self["scopes"][members]]]
+            describe = partial(self._describe, zipped)
+            refuse_unreadable(self["packings"][zipped], self["sizes"][zipped], describe)
+
+    @cached_property
+    def _zipped(self) -> Array:
+        return np.array(self.facts["zipped"], bool)
+
+    def _describe(self, members: Rows, row: int) -> str:
+        return self.described(members[row : row + 1])[0]
+
     def fill(self, out: Array, at: Rows, members: Rows, within: Rows, lengths: Rows) -> None:
-        """Read `lengths` bytes, from `within` each member on, to `at` in `out`."""
+        """Read `lengths` bytes, from `within` each member on, to `at` in `out`.
+
+        A member of a zip is always read whole, to check it. A bad one raises `BadMemberError`.
+        """
         view, places = out.data, self["places"][members]
         pieces = np.column_stack([at, at + lengths, within, places])
         if (root := self.facts["root"]) is not None:
@@ -48,15 +101,32 @@ class MemberIndex(SavedIndex):
                     fill_ranges(file, [(skip, view[begin:end])], root)
             return
         for scope, chosen in group_by(self["scopes"][members].astype(np.int64)):
-            spans = pieces[chosen].tolist()
-            self._archive(scope).read_into((place + skip, view[a:b]) for a, b, skip, place in spans)
+            file, spans = self._archive(scope), pieces[chosen].tolist()
+            if self._zipped[scope]:
+                self._fill_zipped(file, members[chosen], view, spans)
+            else:
+                file.read_into((place + skip, view[a:b]) for a, b, skip, place in spans)
 
-    def _archive(self, scope: int) -> RangeReader:
+    def _fill_zipped(
+        self, file: LocalFile, members: Rows, view: memoryview, spans: list[list[int]]
+    ) -> None:
+        packings, sizes = self["packings"][members], self["sizes"][members]
+        describe = partial(self._describe, members)
+        refuse_unreadable(packings, sizes, describe)
+        described = zip(spans, sizes.tolist(), packings.tolist(), strict=True)
+        reads = [
+            MemberRead(place, size, packing, skip, view[a:b])
+            for (a, b, skip, place), size, packing in described
+        ]
+        read_members(file, file.stamp.size, reads, describe)
+
+    def _archive(self, scope: int) -> LocalFile:
         path, label, stamp = self.facts["files"][self.facts["scopes"][scope][0]]
         return LocalFile(path, label, Stamp(*stamp))
 
     def each(self, members: Rows) -> Iterator[memoryview]:
         """Each member's bytes. They are read a few megabytes at a time."""
+        self.check(members)
         sizes = self["sizes"][members]
         for _, chosen in group_by(offsets_of(sizes)[:-1] >> 22):
             edges = offsets_of(sizes[chosen])

@@ -42,7 +42,7 @@ def members(file: BinaryIO, start: int, stop: int, label: str) -> Iterator[tuple
                 # Few archives have hard links, so the rest are spared the memory.
                 before = itertools.islice(_entries(file, start, stop, label), count)
                 earlier = {each[1]: each[3:] for each in before if each[0] in _REGULAR}
-            offset, size = earlier.get(_tidy(link), (NO_DATA, 0))
+            offset, size = earlier.get(tidy(link), (NO_DATA, 0))
         elif kind == _SYMBOLIC_LINK:
             offset = NO_DATA
         elif kind not in _REGULAR:
@@ -85,7 +85,7 @@ def _entries(
             member = member_text(extended.get(b"path", name))
             raise _damaged(label, f"it is cut short at byte {stop}, inside {printable(member)}")
         if kind not in _EXTENSIONS:
-            name = _tidy(extended.get(b"path") or name)
+            name = tidy(extended.get(b"path") or name)
             if len(name) > MAX_NAME_BYTES or kind in _PIECEWISE or b"sparse" in extended:
                 raise _unsupported(label, at, name)
             link = b""
@@ -101,7 +101,8 @@ def member_text(name: bytes) -> str:
     return name.decode(errors="backslashreplace")
 
 
-def _tidy(name: bytes) -> bytes:
+def tidy(name: bytes) -> bytes:
+    """A member's name without `./`, `//` or a leading slash."""
     if b"./" in name or b"//" in name:
         name = posixpath.normpath(name)
     return name.lstrip(b"/")
@@ -176,8 +177,8 @@ def _not_a_tar(header: bytes, label: str) -> SourceError:
             return SourceError(f"{label} is not a tar archive but {what}.")
     finding = f"it begins with {header[:16]!r}" if header else "it is empty"
     return SourceError(
-        f"{label} is not a tar archive, or its header at byte 0 is damaged: {finding}. Name a tar "
-        "or a folder of images."
+        f"{label} is not a tar archive, or its header at byte 0 is damaged: {finding}. Name a tar, "
+        "a zip or a folder of images."
     )
 
 

@@ -24,7 +24,7 @@ from lazyds.sources.images.sidecars import pair_sidecars
 from lazyds.storage.local import LocalFile
 
 # Raise this when what a stage holds changes, so that old ones are not read.
-VERSION = 1
+VERSION = 2
 _DIGITS = re.compile(r"\d+")
 
 
@@ -79,25 +79,14 @@ def _save(
         classes, groups = _nearest_folders(listing, order, stems=not sidecars)
     else:
         classes, groups = [], np.full(len(order), -1)
-    index.save(
-        {
-            "key": key,
-            "label": label,
-            "root": None if files else label,
-            "files": [[file.path, file.label, file.stamp] for file in files],
-            "scopes": [[scope.file, scope.prefix] for scope in listing.scopes],
-            "classes": classes,
-            "sidecars": list(sidecars),
-            "report": asdict(listing.report),
-        },
-        utf8=np.frombuffer(listing.utf8, np.uint8),
-        edges=listing.edges,
-        places=listing.places,
-        sizes=listing.sizes,
-        scopes=listing.scope_ids,
-        order=order,
-        groups=groups.astype(np.int32),
-        **sidecars,
+    facts = {
+        "key": key,
+        "classes": classes,
+        "sidecars": list(sidecars),
+        "report": asdict(listing.report),
+    }
+    index.save_listing(
+        listing, files, label, facts, order=order, groups=groups.astype(np.int32), **sidecars
     )
 
 

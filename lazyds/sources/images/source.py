@@ -55,7 +55,7 @@ _MOST = {"size": int(MAX_PIXELS**0.5), "max_side": 65_500, "quality": 100}
 
 @source_class
 class Images:
-    """Images in a tar, a folder of tars, a tar of tars, WebDataset shards or a folder.
+    """Images in a folder, in tars or zips, in a tar of tars, or in WebDataset shards.
 
     It gives `image`, `name`, and where there are classes `label` and `attrs["class_to_index"]`.
 

@@ -11,6 +11,7 @@ from PIL import Image
 from lazyds.imaging.decode import BadImageError, check_image, decode_image, image_size
 from lazyds.model.runs import Rows
 from lazyds.sources.archives.members import MemberIndex
+from lazyds.sources.archives.zip_reading import BadMemberError
 from lazyds.sources.images.sidecars import BadSidecarError, texts_of
 from lazyds.threads import map_files
 
@@ -45,6 +46,7 @@ def survey(
     order = index["order"]
     sizes, shrunk, bad = index["sizes"][order], np.full(len(order), -1), {}
     if not decoding.surveyed:
+        index.check(order[rows])
         # An empty file has no bytes, so no later read would come across it.
         for name in index.described(order[rows[sizes[rows] == 0][:1]]):
             check_image(b"", name=name)
@@ -52,12 +54,12 @@ def survey(
 
     def inspect(position: int) -> bytes | str | None:
         row = rows[position : position + 1]
-        (data,), (name,) = index.each(order[row]), index.described(order[row])
         try:
+            (data,), (name,) = index.each(order[row]), index.described(order[row])
             for members in captions if decoding.skip else ():
                 texts_of(index, members[row])
             return _shrink(data, name, decoding)
-        except (BadImageError, BadSidecarError) as error:
+        except (BadImageError, BadMemberError, BadSidecarError) as error:
             if not decoding.skip:
                 raise
             return str(error)

@@ -2,6 +2,7 @@
 
 import io
 import tarfile
+import zipfile
 
 import numpy as np
 from PIL import Image
@@ -45,6 +46,20 @@ def tar_bytes(members, mode="w", **options):
 def write_tar(path, members, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(tar_bytes(members, **options))
+    return path
+
+
+def zip_bytes(members, compression=zipfile.ZIP_STORED):
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w", compression) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return stream.getvalue()
+
+
+def write_zip(path, members, compression=zipfile.ZIP_STORED):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(zip_bytes(members, compression))
     return path
 
 
