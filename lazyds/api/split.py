@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,9 +13,13 @@ from lazyds.convert.dataset import from_dataset, to_dataset
 from lazyds.errors import DatasetError, warn
 from lazyds.model.draws import draw, seed_of
 from lazyds.model.runs import Rows, group_by
-from lazyds.model.table import RECORD, SAMPLE
+from lazyds.model.table import RECORD, SAMPLE, Table
 from lazyds.views.overlap import groups_of_windows
-from lazyds.views.selection import codes_of, select_rows
+from lazyds.views.selection import codes_of, select_rows, values_of
+from lazyds.views.stable_parts import stable_parts
+
+_NAME = "name"
+_ARCHIVE = re.compile(r"(?i)\.(tar|tgz|tbz2?|txz|tzst|zip)\b")
 
 
 def split(
@@ -24,6 +29,7 @@ def split(
     seed: int,
     by: Any = None,
     stratify: Any = None,
+    stable: bool = False,
 ) -> list[xr.Dataset]:
     """Split a dataset at random into views that copy nothing. Samples keep their order.
 
@@ -38,6 +44,9 @@ def split(
         by: A variable's name, or a value for each sample: equal values stay in one part. The
             default keeps records whole, where there are records; `"sample"` does not.
         stratify: Likewise, for classes that each part gets its share of.
+        stable: A sample's part depends only on the seed, the fractions and its `by` value, so it
+            stays put as data grows. The fractions are then chances, and not exact. `by` defaults
+            to `record` or else `name`, and `"sample"` means the position.
     """
     shares = np.asarray(fractions, float)
     if shares.ndim != 1 or (shares < 0).any() or not math.isclose(shares.sum(), 1, abs_tol=1e-6):
@@ -45,14 +54,54 @@ def split(
             f"The fractions {fractions} must not be negative, and must add up to 1, as "
             "[0.8, 0.1, 0.1] does."
         )
-    table = from_dataset(ds)
+    if stable and stratify is not None:
+        raise DatasetError(
+            "stable=True places each sample whatever the others are, so it cannot also give each "
+            "part an exact share of each class. Leave out one of stable and stratify."
+        )
+    table, seed = from_dataset(ds), operator.index(seed)
     if whole_runs := groups_of_windows(table, by):
-        by, groups = whole_runs
+        by = whole_runs[0]
+    elif by is None and RECORD in table.item_names():
+        by = RECORD
+    elif by is None:
+        by = _lasting_name(ds, table) if stable else SAMPLE
+    is_alone = isinstance(by, str) and by == SAMPLE
+    if stable:
+        values = np.arange(len(table)) if is_alone else values_of(table, by)
+        parts = stable_parts(values, shares, seed)
     else:
-        if by is None:
-            by = RECORD if RECORD in table.item_names() else SAMPLE
-        alone = isinstance(by, str) and by == SAMPLE
-        groups = np.arange(len(table)) if alone else codes_of(table, by)
+        alone = np.arange(len(table))
+        values = whole_runs[1] if whole_runs else alone if is_alone else codes_of(table, by)
+        parts = _dealt(table, values, shares, seed, stratify)
+    if len(empty := np.flatnonzero((shares > 0) & ~np.isin(np.arange(len(shares)), parts))):
+        warn(_empty_parts(shares[empty].tolist(), len(set(values.tolist())), by))
+    chosen = (np.flatnonzero(parts == part) for part in range(len(shares)))
+    return [to_dataset(select_rows(table, rows)) for rows in chosen]
+
+
+def _lasting_name(ds: xr.Dataset, table: Table) -> str:
+    """The variable that tells a sample from the others, however many there come to be."""
+    if _NAME not in table.item_names():
+        raise DatasetError(
+            "stable=True needs a value that stays with each sample, and the dataset has no "
+            f"'name' or 'record'. Pass by= with one of {table.item_names()}, or by='sample' to go "
+            "by position, if new samples only ever come last."
+        )
+    files = [*ds.encoding.get("source_files", ()), str(ds.attrs.get("sources"))]
+    first = table.fields[_NAME].column.read(0, min(1, len(table)))
+    if any(map(_ARCHIVE.search, files)) and not any(_ARCHIVE.search(str(n)) for n in first):
+        warn(
+            "These names lack the name of their archive, as there is only one. A second archive "
+            "would add it, and so move samples between the parts. To allow for that now, pass "
+            "by=[f'<archive>/{name}' for name in ds['name'].values]. by='name' takes them as they "
+            "are."
+        )
+    return _NAME
+
+
+def _dealt(table: Table, groups: Rows, shares: Any, seed: int, stratify: Any) -> Rows:
+    """Each sample's part, such that each part has exactly its share of the groups."""
     strata = np.zeros(groups.max(initial=-1) + 1, np.int64)
     if stratify is not None:
         classes = codes_of(table, stratify)
@@ -62,17 +111,14 @@ def split(
                 "Some groups hold samples of several classes, so they cannot be both kept whole "
                 "and stratified. Pass by='sample', or stratify by something constant in a group."
             )
-    shuffled = np.argsort(draw(seed_of("split", operator.index(seed)), np.arange(len(strata))))
+    shuffled = np.argsort(draw(seed_of("split", seed), np.arange(len(strata))))
     parts = np.empty(len(strata), np.int64)
     given = np.zeros(len(shares), np.int64)
     for _, members in group_by(strata[shuffled]):
         sizes = _sizes(shares / shares.sum(), len(members), given, stratify is not None)
         parts[shuffled[members]] = np.repeat(np.arange(len(shares)), sizes)
         given += sizes
-    if len(empty := np.flatnonzero((shares > 0) & (given == 0))):
-        warn(_empty_parts(shares[empty].tolist(), len(strata), by))
-    chosen = (np.flatnonzero(parts[groups] == part) for part in range(len(shares)))
-    return [to_dataset(select_rows(table, rows)) for rows in chosen]
+    return parts[groups]
 
 
 def _empty_parts(shares: list[float], groups: int, by: Any) -> str:

@@ -9,7 +9,7 @@ from lazyds.convert.blocks import fold_into_graph
 from lazyds.digests import digest_arrays
 from lazyds.errors import DatasetError
 from lazyds.model.arrays import MemoryColumn
-from lazyds.model.column import RowsView
+from lazyds.model.column import Array, RowsView
 from lazyds.model.runs import Rows, offsets_of
 from lazyds.model.table import SAMPLE, Ragged, Table, make_origin
 from lazyds.model.views import RunsView
@@ -83,8 +83,8 @@ def _distinct_runs(starts: Rows, counts: Rows) -> tuple[Rows, Rows]:
     return np.unique(leader, return_inverse=True)
 
 
-def codes_of(table: Table, what: Any) -> Rows:
-    """A number for each sample, equal where a variable's values, or the given values, are equal."""
+def values_of(table: Table, what: Any) -> Array:
+    """One value for each sample: a variable's, or the given ones."""
     if isinstance(what, str):
         field = table.only([what]).fields[what]
         values = field.column.load() if field.dims[0] == SAMPLE else np.empty((0, 0))
@@ -102,7 +102,12 @@ def codes_of(table: Table, what: Any) -> Rows:
         raise DatasetError(
             f"{name} cannot group {len(table)} samples: it takes one value for each."
         )
-    values = values.reshape(-1)
+    return values.reshape(-1)
+
+
+def codes_of(table: Table, what: Any) -> Rows:
+    """A number for each sample, equal where a variable's values, or the given values, are equal."""
+    values = values_of(table, what)
     # Records are runs of equal names, and sorting millions of names is slow.
     starts = np.ones(len(values), bool)
     starts[1:] = values[1:] != values[:-1]

@@ -91,7 +91,9 @@ def examples(tmp_path_factory):
         columns += [column for _, column in from_dataset(ds).columns()]
     if HAS_TORCH:
         columns.append(importlib.import_module("lazyds.torch.memory").SharedColumn(values))
-    stored = [lazyds.materialize(each, cache_dir=folder) for each in (foreign, foreign.head(sample=5))]
+    stored = [
+        lazyds.materialize(each, cache_dir=folder) for each in (foreign, foreign.head(sample=5))
+    ]
     columns.append(from_dataset(lazyds.concat(stored)).fields["x"].column._joint)
     for column in columns:
         columns += column.inputs
