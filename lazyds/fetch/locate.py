@@ -10,6 +10,7 @@ from typing import TypeAlias
 from urllib.parse import unquote
 
 from lazyds.errors import MissingFileError, SourceError
+from lazyds.fetch.braces import brace_ranges, expand_braces, is_on_server
 from lazyds.fetch.origins import is_http
 from lazyds.fetch.patterns import Pattern
 from lazyds.storage import checksums
@@ -50,7 +51,7 @@ class File:
     @property
     def unpacked_name(self) -> str:
         """The name without a suffix of compression."""
-        name = re.sub(r"(?i)\.t(gz|bz2?|xz)$", ".tar", self.name)
+        name = re.sub(r"(?i)\.t(gz|bz2?|xz|zst)$", ".tar", self.name)
         return re.sub(r"(?i)\.(gz|bz2|xz|zst)$", "", name)
 
     @property
@@ -91,7 +92,7 @@ def expand(
     unpacked_checksum: Checksums = None,
     storage_options: StorageOptions = None,
 ) -> list[File]:
-    """Each file or folder that `path` names. A list keeps its order; a glob's is natural."""
+    """Each file or folder that `path` names. Lists and ranges keep their order; globs sort."""
     frozen = freeze_paths(path)
     if not frozen or (not isinstance(frozen, str) and not all(frozen)):
         raise SourceError("The path is empty, so there is nothing to read. Name at least one file.")
@@ -99,8 +100,10 @@ def expand(
     names = _Names(declared) if isinstance(declared, Mapping) else None
     locations: list[str] = []
     # A whole list of checksums may be given for one file. For a set of files, it says which.
-    complete = not isinstance(frozen, str)
-    for each in map(normalize, [frozen] if isinstance(frozen, str) else frozen):
+    written = map(normalize, [frozen] if isinstance(frozen, str) else frozen)
+    named = [each for one in written for each in _without_ranges(one, names, storage_options)]
+    complete = not isinstance(frozen, str) or len(named) > 1
+    for each in named:
         pattern = Pattern.of(each)
         if pattern is None or (names and names.naming(each)):
             locations.append(each)
@@ -127,6 +130,16 @@ def expand(
     packed = _assign("checksum", checksum, locations, complete)
     unpacked = _assign("unpacked_checksum", unpacked_checksum, locations, complete)
     return [File(*each) for each in zip(locations, packed, unpacked, strict=True)]
+
+
+def _without_ranges(location: str, names: "_Names | None", options: StorageOptions) -> list[str]:
+    if not brace_ranges(location):
+        return [location]
+    # Declared names spare the question to a server, as they spare a listing.
+    is_plain = (
+        names.naming(location) if names else is_url(location) and is_on_server(location, options)
+    )
+    return [location] if is_plain else expand_braces(location)
 
 
 def _assign(

@@ -1,10 +1,11 @@
-"""Unpacking gzip, bzip2 and xz files, within limits."""
+"""Unpacking gzip, bzip2, xz and zstd files, within limits."""
 
 import bz2
 import lzma
 import os
 import re
 import shutil
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from io import FileIO
@@ -15,6 +16,11 @@ from lazyds.errors import CacheError, SourceError
 from lazyds.progress import format_bytes, progress
 from lazyds.storage.checksums import BLOCK_BYTES, Hasher
 from lazyds.storage.local import LocalFile
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 LIMIT_VARIABLE = "LAZYDS_MAX_UNPACKED_BYTES"
 # ImageNet-21k, the largest archive in common use, is 1.3 TB.
@@ -30,12 +36,15 @@ _MAGIC = {
     "gzip": rb"\x1f\x8b\x08",
     "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
     "xz": rb"\xfd7zXZ\x00",
-    "zstd": rb"\x28\xb5\x2f\xfd",
+    # pzstd begins with a frame that readers skip.
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
 }
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "gzip": lambda: zlib.decompressobj(16 + zlib.MAX_WBITS),
     "bzip2": bz2.BZ2Decompressor,
     "xz": lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ),
+    # Large archives are often made with `--long=31`, which is past the default.
+    "zstd": lambda: zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31}),
 }
 
 
@@ -52,11 +61,6 @@ def compression_of(file: LocalFile) -> str | None:
 
 def unpack(archive: LocalFile, compression: str, target: Path, like: str) -> str:
     """Write an archive's content to `target`, and return its checksum of the kind of `like`."""
-    if compression not in _DECOMPRESSORS:
-        raise SourceError(
-            f"{archive.label} is compressed with {compression}, and lazyds unpacks only "
-            f"{', '.join(_DECOMPRESSORS)}. Unpack it, and name the result."
-        )
     hasher, limits = Hasher(like), UnpackLimits(archive, target.parent)
     with (
         archive.open() as handle,
@@ -85,7 +89,7 @@ def _content(label: str, compression: str, handle: FileIO) -> Iterator[bytes]:
             stream = stream or _DECOMPRESSORS[compression]()
             try:
                 block = stream.decompress(data, BLOCK_BYTES)
-            except (OSError, zlib.error, lzma.LZMAError) as error:
+            except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
                 raise DamagedArchiveError(
                     f"{label} is a damaged {compression} file, before byte {handle.tell()}: "
                     f"{error}. Get it again."

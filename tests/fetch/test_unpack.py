@@ -11,7 +11,17 @@ from lazyds.errors import CacheError, SourceError
 from lazyds.fetch import unpack
 from tests.fetch.parts import DATA, PACKED, content, fetch, payloads, together
 
-each_format = pytest.mark.parametrize("module", [gzip, bz2, lzma])
+
+class Zstd:
+    """As the `zstd` command writes it, with a checksum."""
+
+    @staticmethod
+    def compress(data):
+        options = {unpack.zstd.CompressionParameter.checksum_flag: 1}
+        return unpack.zstd.compress(data, options=options)
+
+
+each_format = pytest.mark.parametrize("module", [gzip, bz2, lzma, Zstd])
 SMALL = DATA[:20_000]
 
 
@@ -64,9 +74,15 @@ def test_a_damaged_second_stream_is_not_taken_for_the_end(saved, module, offset)
         fetch(saved(first + second))
 
 
-def test_zstd_is_named(saved):
-    with pytest.raises(SourceError, match=r"compressed with zstd.*Unpack it"):
-        fetch(saved(b"\x28\xb5\x2f\xfd" + DATA))
+@pytest.mark.parametrize("name", ["a.tar.zst", "a.tzst"])
+def test_zstd_with_frames_to_skip_and_a_long_window(saved, name):
+    compressor = unpack.zstd.ZstdCompressor(
+        options={unpack.zstd.CompressionParameter.window_log: 28}
+    )
+    skipped = b"\x50\x2a\x4d\x18\x04\0\0\0size"
+    unpacked = fetch(saved(skipped + compressor.compress(SMALL) + compressor.flush(), name))
+    assert content(unpacked) == SMALL
+    assert Path(unpacked.path).name == "a.tar"
 
 
 def test_a_bomb_is_refused_early_unless_allowed(saved, cache_dir, monkeypatch, hashed):

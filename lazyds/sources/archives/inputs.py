@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from lazyds.digests import digest_json
 from lazyds.errors import SourceError
+from lazyds.fetch.braces import brace_ranges
 from lazyds.fetch.locate import Checksums, File, Paths, natural_order
 from lazyds.fetch.patterns import Pattern
 from lazyds.fetch.workspace import FileDigest, Workspace
@@ -127,7 +128,9 @@ def locate(
 def _declared_tars(folder: str, checksums: tuple[Checksums, Checksums]) -> list[str]:
     """The archives of a folder that has a mapping of checksums. Some, or it all, may be gone."""
     declared = checksums[0] or checksums[1]
-    if not isinstance(declared, Mapping) or Pattern.of(folder) or os.path.isfile(folder):
+    if not isinstance(declared, Mapping) or os.path.isfile(folder):
+        return []
+    if Pattern.of(folder) or brace_ranges(folder):
         return []
     names = {File(name).name for name in declared}
     # Zips count only where no tar does, as in a folder without checksums.
