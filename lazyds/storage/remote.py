@@ -44,6 +44,9 @@ class RemoteStore:
     def child(self, name: str) -> Self:
         return type(self)(self._url(name), self._options)
 
+    def parent(self) -> Self:
+        return type(self)(self._base.rpartition("/")[0] + self._query, self._options)
+
     def read(self, name: str) -> bytes:
         return self._call(lambda fs: bytes(fs.cat_file(self._url(name))), name)
 

@@ -37,6 +37,9 @@ class Store(Protocol):
     def child(self, name: str) -> Self:
         """The store for a folder inside this one."""
 
+    def parent(self) -> Self:
+        """The store for the folder that holds this one."""
+
     def read(self, name: str) -> bytes:
         """A whole file."""
 
@@ -115,6 +118,9 @@ class LocalStore:
 
     def child(self, name: str) -> Self:
         return type(self)(self.path(name))
+
+    def parent(self) -> Self:
+        return type(self)(os.path.dirname(self.location))
 
     def read(self, name: str) -> bytes:
         try:

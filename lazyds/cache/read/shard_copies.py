@@ -51,7 +51,10 @@ class ShardCopies:
         return bool(names)
 
     def _local(self, array: Store) -> LocalStore:
-        return self.own.child(array.location.rpartition("/")[2])
+        folder, build, name = array.location.split("/")[-3:]
+        # The parts of a per-file cache have equal names, and must not evict each other.
+        is_own = array.location == self.build.child(name).location
+        return self.own.child(name if is_own else f"{folder}-{build}/{name}")
 
     def _copy(self, array: Store, local: LocalStore, name: str, size: int) -> None:
         with lease(self.all, "copying a shard"):
