@@ -1,5 +1,6 @@
 """HDF5 files and image tars as lazy xarray datasets, Zarr caches and fast PyTorch loaders."""
 
+from lazyds.api.caches import caches
 from lazyds.api.channel_stats import channel_stats
 from lazyds.api.concat import concat
 from lazyds.api.frechet_distance import frechet_distance
@@ -51,6 +52,7 @@ __all__ = [
     "SourceError",
     "Workspace",
     "Zarr",
+    "caches",
     "channel_stats",
     "concat",
     "frechet_distance",

@@ -12,6 +12,7 @@ from lazyds.cache.format.attrs import NESTED
 from lazyds.cache.format.layout import Compression
 from lazyds.cache.keys import derive, schema_of, source_recipe, with_options
 from lazyds.cache.lookup import CacheLookup
+from lazyds.cache.names import check_name, give_name
 from lazyds.cache.read.finished_build import CacheRoot, FinishedBuild
 from lazyds.cache.write.tasks import BuildGraph
 from lazyds.convert.dataset import from_dataset
@@ -33,6 +34,7 @@ from lazyds.views.selection import narrow_ragged
 def materialize(
     source_or_dataset: Openable | xr.Dataset,
     *,
+    name: str | None = None,
     cache_dir: PathLike | None = None,
     compression: Compression = None,
     force: bool = False,
@@ -50,6 +52,8 @@ def materialize(
 
     Args:
         source_or_dataset: A source, its path, or any dataset.
+        name: What `lazyds.caches`, `lazyds ls` and `lazyds rm` call the cache. It supersedes any
+            other of that name, which `lazyds prune` then deletes. It is no part of the key.
         cache_dir: A folder or an fsspec URL. The default is `LAZYDS_CACHE`, and then the
             platform's user cache folder.
         compression: `"zstd"`, or `None` for the fastest reads.
@@ -64,13 +68,14 @@ def materialize(
     """
     if compression not in (None, "zstd"):
         raise ValueError(f"compression must be None or 'zstd', not {compression!r}.")
+    check_name(name)
     size = None if shard_bytes is None else parse_bytes(shard_bytes)
     if size is not None and size < 1:
         raise ValueError(f"shard_bytes must be positive, not {shard_bytes!r}.")
     workspace = Workspace(cache_dir, storage_options=storage_options, force_download=force_download)
     root = open_store(cache_location(cache_dir), storage_options)
     label = None if version is None else str(version)
-    request = CacheRequest(root, workspace, compression, size, label, force or force_download)
+    request = CacheRequest(root, workspace, compression, size, label, force or force_download, name)
     with showing(progress):
         if isinstance(source_or_dataset, xr.Dataset):
             stored = request.of_table(from_dataset(source_or_dataset))
@@ -80,6 +85,8 @@ def materialize(
             stored = request.of_table(found.table())
         else:
             stored = request.of_source(found)
+    if name is not None:
+        give_name(root, name, [stored.record["key"]])
     return open_build(stored, workspace, shard_cache)
 
 
@@ -93,6 +100,7 @@ class CacheRequest:
     shard_bytes: int | None = None
     version: str | None = None
     force: bool = False
+    name: str | None = None
 
     def recipe_of(self, source: Source) -> Recipe:
         return self._keyed(source_recipe(source, self.workspace))
@@ -167,6 +175,8 @@ class CacheRequest:
             "shard_bytes": self.shard_bytes,
             "version": self.version,
         }
+        if self.name is not None:
+            recipe = replace(recipe, name=self.name, is_named=True)
         return with_options(recipe, options)
 
     def _obtain(self, table: Table, lookup: CacheLookup) -> FinishedBuild:

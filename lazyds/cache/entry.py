@@ -1,5 +1,7 @@
 """A cache's place in the cache folder: `<name>-<key>/`, with its builds and a pointer to one."""
 
+import calendar
+import contextlib
 import json
 import re
 import time
@@ -19,6 +21,7 @@ POINTER = "current.json"
 SERIES = "series"
 FOLDER_NAME = re.compile(r"(?P<name>.+)-(?P<key>[0-9a-f]{32})")
 BUILD_ID = re.compile(r"\d{8}T\d{6}-[0-9a-f]{8}")
+_TIME = "%Y%m%dT%H%M%S"
 
 
 @dataclass(frozen=True)
@@ -32,12 +35,16 @@ class Recipe:
             so that a miss can be explained.
         sources: The `sources` attribute.
         lineage: The datasets and operations that it is derived from.
+        fingerprints: Digests of the pieces of `computation`, which say which of them changed.
+        is_named: Whether the user chose the name.
     """
 
     name: str
     parts: dict[str, Any]
     sources: list[dict[str, Any]]
     lineage: dict[str, Any] | None = field(default=None)
+    fingerprints: dict[str, Any] | None = None
+    is_named: bool = False
 
     @cached_property
     def key(self) -> str:
@@ -45,7 +52,7 @@ class Recipe:
 
 
 class CacheEntry:
-    """The builds for one key. Only `prune` deletes one that was ever published."""
+    """The builds for one key. Only `prune` and `rm` delete one that was ever published."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -90,7 +97,14 @@ class CacheEntry:
 
 
 def new_build_id() -> str:
-    return f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:8]}"
+    return f"{time.strftime(_TIME, time.gmtime())}-{uuid.uuid4().hex[:8]}"
+
+
+def start_of(build: str) -> float:
+    """When the build with an id began."""
+    with contextlib.suppress(ValueError):
+        return calendar.timegm(time.strptime(build.partition("-")[0], _TIME))
+    return 0
 
 
 def entry_for(root: Store, recipe: Recipe) -> CacheEntry:

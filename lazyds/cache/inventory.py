@@ -1,71 +1,41 @@
-"""Listing a cache folder, and pruning it of only what lazyds made."""
+"""Listing a cache folder, and choosing what to delete from it."""
 
-import contextlib
 import os
-import re
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import replace
+from typing import Any
 
-from lazyds.cache.entry import FOLDER_NAME, POINTER, SERIES, CacheEntry
-from lazyds.cache.format.metadata import METADATA
+from lazyds.cache.deletion import delete_items
+from lazyds.cache.entry import FOLDER_NAME, POINTER, SERIES, CacheEntry, start_of
+from lazyds.cache.item import CacheItem, State, counted_once, usage
+from lazyds.cache.lineage import ancestor_keys
+from lazyds.cache.names import all_namings
 from lazyds.cache.read.finished_build import FinishedBuild, NewerFormatError
 from lazyds.digests import digest_json
 from lazyds.errors import CacheError
-from lazyds.storage.lease import is_lease, lease, live_leases
+from lazyds.storage.lease import live_leases
 from lazyds.storage.stages import MARKER, STAGES
-from lazyds.storage.store import TEMPORARY_SUFFIX, LocalStore, Store
-
-State = Literal["current", "superseded", "unfinished", "building", "damaged", "newer format"]
-_BUILD_FILE = re.compile(rf"(?s)(.+/)?zarr\.json|.+/c(\.\d+)*|.+{re.escape(TEMPORARY_SUFFIX)}")
+from lazyds.storage.store import LocalStore, Store
 
 
-@dataclass(frozen=True)
-class CacheItem:
-    """One build, or one stage such as a download.
+def list_items(root: Store, *, stages: bool = True) -> list[CacheItem]:
+    """All that lazyds keeps in a cache folder, oldest first.
 
-    Attributes:
-        kind: `"cache"`, or the kind of stage.
-        folder: The folder in the cache folder that holds it.
-        build: The build's id, for a cache.
-        modified: When it was last written. A hit writes nothing, so this is not its last use.
-        sources: The names of the files that it was made from, where those are recorded.
-        series: For a dataset that could not be identified, what its builds share, and when this
-            one was asked for.
+    Shared bytes count for the oldest current cache that has them, since `prune` keeps that.
     """
-
-    kind: str
-    name: str
-    state: State
-    folder: str
-    build: str | None
-    size: int
-    modified: float
-    sources: tuple[str, ...] = ()
-    series: tuple[str, float] | None = None
-
-    @property
-    def path(self) -> str:
-        return f"{self.folder}/{self.build}" if self.build else self.folder
-
-
-def list_items(root: Store) -> list[CacheItem]:
-    """All that lazyds keeps in a cache folder, oldest first."""
     found = [each for folder in _own_folders(root, "") for each in _builds(root, folder)]
-    newest = dict(sorted(each.series for each in found if each.series))
-    found = [
-        replace(each, state="superseded")
-        if each.series and each.series[1] < newest[each.series[0]]
-        else each
-        for each in found
-    ]
-    for kind in root.child(STAGES).names():
+    found = list(_with_successions(root, found))
+    for kind in root.child(STAGES).names() if stages else ():
         for folder in _own_folders(root, f"{STAGES}/{kind}/"):
             store = root.child(folder)
             state: State = "building" if live_leases(store) else "current"
-            found.append(CacheItem(kind, _name(folder), state, folder, None, *_usage(store)))
-    return sorted(found, key=lambda each: each.modified)
+            found.append(CacheItem(kind, _name(folder), state, folder, None, *usage(store)))
+    found.sort(key=lambda each: (each.modified, len(each.ancestors)))
+    by_standing = sorted(found, key=lambda each: each.state != "current")
+    counted = {each.path: each for each in counted_once(by_standing)}
+    return [counted[each.path] for each in found]
 
 
 def prune(
@@ -77,7 +47,7 @@ def prune(
 ) -> list[CacheItem]:
     """Delete dead and superseded builds, then by age in seconds, then the oldest past a size.
 
-    Returns what was deleted, or in a dry run what would be. Live work is never touched.
+    Returns what `delete` does. Live work is never touched.
     """
     everything = list_items(root)
     busy = {each.folder for each in everything if each.state == "building"}
@@ -85,12 +55,64 @@ def prune(
     limit = -1 if older_than is None else time.time() - older_than
     doomed = [h for h in idle if h.state in ("unfinished", "superseded") or h.modified < limit]
     if max_size is not None:
-        excess = sum(h.size for h in everything) - sum(h.size for h in doomed) - max_size
-        for each in idle:
-            if excess > 0 and each not in doomed:
+        taken = {each.path for each in doomed}
+        kept = list(counted_once(each for each in everything if each.path not in taken))
+        excess = sum(each.size for each in kept) - max_size
+        holders = Counter(inode for each in kept for inode in each.links)
+        for each in _derived_first([each for each in kept if each.folder not in busy]):
+            if excess > 0:
                 doomed.append(each)
-                excess -= each.size
-    return doomed if dry_run else [each for each in doomed if _delete(root, each)]
+                holders.subtract(each.links.keys())
+                held = sum(size for inode, size in each.links.items() if holders[inode])
+                excess -= each.size + each.shared - held
+    return delete(root, doomed, everything, dry_run=dry_run)
+
+
+def delete(
+    root: Store, doomed: list[CacheItem], everything: list[CacheItem], *, dry_run: bool
+) -> list[CacheItem]:
+    """Give what was deleted, or in a dry run what would be, with `size` as the bytes freed."""
+    gone = doomed if dry_run else delete_items(root, doomed)
+    paths = {each.path for each in gone}
+    kept = (each for each in everything if each.path not in paths)
+    return list(counted_once(reversed(gone), kept))[::-1]
+
+
+def _derived_first(items: list[CacheItem]) -> list[CacheItem]:
+    """The items in their order, except that each comes after all that are derived from it."""
+    descendants = defaultdict(list)
+    for each in items:
+        for key in each.ancestors:
+            descendants[key].append(each)
+    ordered: dict[str, CacheItem] = {}
+    for each in items:
+        # A cache has its parent's ancestors and one more.
+        for one in [*sorted(descendants[each.key], key=lambda d: -len(d.ancestors)), each]:
+            ordered.setdefault(one.path, one)
+    return list(ordered.values())
+
+
+def _with_successions(root: Store, builds: list[CacheItem]) -> Iterator[CacheItem]:
+    """The builds under the names that users gave them, and superseded if a newer one took over."""
+    sound = {each.key for each in builds if each.state == "current"}
+    names: dict[str, str] = {}
+    holders: dict[str, list[str]] = {}
+    for naming in all_namings(root):
+        names.update(dict.fromkeys(naming.keys, naming.name))
+        # So a name falls back to the cache before, when the newest is deleted or damaged.
+        if not sound.isdisjoint(naming.keys):
+            holders.pop(naming.name, None)
+            holders[naming.name] = naming.keys
+    held = {key: name for name, keys in holders.items() for key in keys}
+    newest = dict(sorted(each.series for each in builds if each.series))
+    for each in builds:
+        is_past = each.key in names or (each.series and each.series[1] < newest[each.series[0]])
+        is_superseded = each.state == "current" and is_past and each.key not in held
+        yield replace(
+            each,
+            name=held.get(each.key) or names.get(each.key) or each.name,
+            state="superseded" if is_superseded else each.state,
+        )
 
 
 def _own_folders(root: Store, prefix: str) -> Iterator[str]:
@@ -107,70 +129,34 @@ def _builds(root: Store, folder: str) -> Iterator[CacheItem]:
     current, live, builds = entry.pointer(), live_leases(entry.store), entry.builds()
     if not builds:
         state: State = "building" if live else "unfinished"
-        yield CacheItem("cache", _name(folder), state, folder, None, *_usage(entry.store))
+        yield CacheItem("cache", _name(folder), state, folder, None, *usage(entry.store))
     for build in builds:
-        store, sources, series = entry.store.child(build), (), None
-        state = "current" if build == current else "superseded"
+        store, is_published, facts = entry.store.child(build), build == current, {}
+        state = "current" if is_published else "superseded"
         try:
-            stored = FinishedBuild(store)
-            sources = tuple(source["name"] for source in stored.attrs["sources"])
-            if build == current and SERIES in (parts := stored.record["parts"]):
-                series = digest_json([parts[SERIES]["id"], parts["options"]]), parts[SERIES]["time"]
+            facts = _facts(FinishedBuild(store), is_published)
         except FileNotFoundError:
-            state = "damaged" if build == current else "building" if live else "unfinished"
+            state = "damaged" if is_published else "building" if live else "unfinished"
         except CacheError as error:
             state = "newer format" if isinstance(error, NewerFormatError) else "damaged"
-        yield CacheItem(
-            "cache", _name(folder), state, folder, build, *_usage(store), sources, series
-        )
+        item = CacheItem("cache", _name(folder), state, folder, build, *usage(store))
+        if state in ("building", "unfinished"):
+            # It may hold nothing but links, which have the times of older builds.
+            facts["modified"] = max(item.modified, start_of(build))
+        yield replace(item, is_published=is_published, **facts)
+
+
+def _facts(stored: FinishedBuild, is_published: bool) -> dict[str, Any]:
+    parts, series = stored.record["parts"], None
+    if is_published and SERIES in parts:
+        series = digest_json([parts[SERIES]["id"], parts["options"]]), parts[SERIES]["time"]
+    return {
+        "sources": tuple(source["name"] for source in stored.attrs["sources"]),
+        "ancestors": ancestor_keys(stored.record["lineage"]),
+        "reason": stored.record["reason"],
+        "series": series,
+    }
 
 
 def _name(folder: str) -> str:
     return folder.rpartition("/")[2].rpartition("-")[0]
-
-
-def _usage(store: Store) -> tuple[int, float]:
-    files = store.files().values()
-    return sum(file.size for file in files), max((file.mtime for file in files), default=0.0)
-
-
-def _delete(root: Store, item: CacheItem) -> bool:
-    store = root.child(item.folder)
-    if live_leases(store):
-        return False
-    with lease(store, "pruning"):
-        if item.kind != "cache":
-            for name in store.names():
-                if not is_lease(name):
-                    store.remove(name)
-        elif not _delete_build(CacheEntry(store), item):
-            return False
-    _remove_empty_folders(store)
-    return True
-
-
-def _delete_build(entry: CacheEntry, item: CacheItem) -> bool:
-    if item.build:
-        if entry.pointer() == item.build:
-            if item.state in ("unfinished", "superseded") and not item.series:
-                # It was published after the listing was made.
-                return False
-            entry.store.remove(POINTER)
-        build = entry.store.child(item.build)
-        # Metadata goes first: stock readers would take the rest, without its shards, for zeros.
-        own = filter(_BUILD_FILE.fullmatch, build.files())
-        for name in sorted(own, key=lambda name: (name != METADATA, not name.endswith(METADATA))):
-            build.remove(name)
-        _remove_empty_folders(build)
-    if not entry.builds():
-        for name in entry.store.names():
-            if name == MARKER or name.startswith(POINTER):
-                entry.store.remove(name)
-    return True
-
-
-def _remove_empty_folders(store: Store) -> None:
-    if isinstance(store, LocalStore):
-        for folder, _, _ in os.walk(store.location, topdown=False):
-            with contextlib.suppress(OSError):
-                os.rmdir(folder)

@@ -20,6 +20,7 @@ from lazyds.fingerprint.foreign.inputs import ForeignInputs
 from lazyds.fingerprint.foreign.printer import FilePrinter
 from lazyds.fingerprint.hashing import UnidentifiedError
 from lazyds.fingerprint.indirect import indirect_inputs
+from lazyds.fingerprint.ingredients import ingredients_of
 from lazyds.fingerprint.outline import outline_of
 from lazyds.model.table import Table
 from lazyds.source_protocol import Source
@@ -126,8 +127,13 @@ def derive(
     sources = {digest_json(each): each for parent in parents for each in parent["sources"]}
     lineage = lineage_of(table, parents, printer.user_code)
     name = parents[0]["name"].removesuffix("_derived") + "_derived" if parents else "dataset"
-    recipe = Recipe(name, parts, list(sources.values()), lineage)
     may_miss = reads_files or printer.user_code or not all(each.is_stock for each in printer.keyed)
+    fingerprints = {
+        "code": {} if unidentified else ingredients_of(printer),
+        "variables": {name: digest[:8] for name, digest in digests.items()},
+        "schema": schema[:8],
+    }
+    recipe = Recipe(name, parts, list(sources.values()), lineage, plain(fingerprints))
     is_checked = bool(may_miss) and not versioned
     return Derivation(
         recipe, unidentified, is_checked, inputs if files and not unidentified else None

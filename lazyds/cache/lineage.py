@@ -44,6 +44,14 @@ def lineage_of(table: Table, parents: list[Description], functions: Iterable[str
     return lineage | ({"ancestors": ancestors} if ancestors else {})
 
 
+def ancestor_keys(lineage: Description | None) -> frozenset[str]:
+    """The key of every source and cache that a lineage names, however far back."""
+    pending = [*lineage["parents"], *lineage.get("ancestors", ())] if lineage else []
+    for each in pending:
+        pending += (each.get("lineage") or {}).get("parents", ())
+    return frozenset(each["key"] for each in pending)
+
+
 def _described(parents: list[Description]) -> dict[str, Description]:
     """A copy of every ancestor's description, by its key."""
     found: dict[str, Description] = {}

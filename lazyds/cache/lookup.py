@@ -1,24 +1,21 @@
 """Deciding between a hit and a build."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-from lazyds.cache.entry import FOLDER_NAME, SERIES, CacheEntry, Recipe, entry_for
+from lazyds.cache.entry import Recipe, entry_for
 from lazyds.cache.format.layout import Compression
 from lazyds.cache.format.metadata import check_storable
 from lazyds.cache.read.finished_build import FinishedBuild, NewerFormatError
+from lazyds.cache.reasons import why_missing
+from lazyds.cache.relatives import relatives_of
 from lazyds.cache.write.build import BuildPlan, build
 from lazyds.errors import CacheError, warn
 from lazyds.fingerprint.foreign.inputs import ForeignInputs
 from lazyds.model.table import Table
-from lazyds.progress import log, shortened
+from lazyds.progress import log
 from lazyds.storage.stages import working_in
 from lazyds.storage.store import Store
-from lazyds.storage.urls import slug
-
-_MOST_COMPARED = 32
 
 
 @dataclass(frozen=True)
@@ -92,8 +89,9 @@ class CacheLookup:
                 resume=not (self.force or self.foreign),
                 needs_spot_check=self.agrees is not None,
                 check_inputs=self.foreign.check if self.foreign else None,
+                relatives=relatives_of(self.root, self.recipe, table, force=self.force),
             )
-            return build(entry, plan, latest)
+            return build(self.root, entry, plan, latest)
 
 
 def look_up(root: Store, recipe: Recipe) -> tuple[FinishedBuild | None, str]:
@@ -106,63 +104,10 @@ def look_up(root: Store, recipe: Recipe) -> tuple[FinishedBuild | None, str]:
     except CacheError:
         return None, "its metadata is damaged"
     if found is None:
-        return None, _difference(root, recipe)
+        return None, why_missing(root, recipe)
     if found.record["key"] != recipe.key:
         return None, "its folder holds another dataset's build"
     # A web server need not list its folders. Reads there still raise on a missing shard.
     if not root.location.startswith("http") and (missing := found.missing_shards()):
         return None, f"its shard {missing[0]} is missing"
     return found, "source, keys and options are unchanged"
-
-
-def _difference(root: Store, recipe: Recipe) -> str:
-    """How a recipe differs from the nearest cache of the same name."""
-    if SERIES in recipe.parts:
-        return "it cannot be identified"
-    candidates: list[list[str]] = []
-    matches = filter(None, map(FOLDER_NAME.fullmatch, root.names()))
-    folders = [match[0] for match in matches if match["name"] == slug(recipe.name)]
-    # This only words a log line, and is not worth reading hundreds of caches for.
-    if len(folders) > _MOST_COMPARED:
-        return f"none of the {len(folders)} caches of its name has its key"
-    for folder in folders:
-        try:
-            other = CacheEntry(root.child(folder)).current()
-        except (CacheError, PermissionError):
-            continue
-        if other and _comparable(other.record["parts"], recipe.parts):
-            candidates.append(_changes(other.record["parts"], recipe.parts))
-    nearest = sorted(candidates, key=len)
-    return next(("; ".join(each) for each in nearest if each), "no cache of it exists yet")
-
-
-def _comparable(old: dict[str, Any], new: dict[str, Any]) -> bool:
-    """Whether one could be an earlier form of the other. A source's derivations share a name."""
-    if "computation" in new:
-        return bool(old["content"] == new["content"] or old["keys"] == new["keys"])
-    return bool(old["options"].get("source") == new["options"].get("source"))
-
-
-def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    new = json.loads(json.dumps(new))
-    changes = []
-    if old["content"] != new["content"]:
-        changes.append("source changed")
-    if old.get("revision") != new.get("revision"):
-        changes.append("its reader was revised")
-    if old["keys"] != new["keys"]:
-        changes.append(f"keys differ ({_brief(old['keys'] or 'all', new['keys'] or 'all')})")
-    for name in sorted(old["options"].keys() | new["options"].keys()):
-        if (was := old["options"].get(name)) != (now := new["options"].get(name)):
-            changes.append(f"option {name} differs ({_brief(was, now)})")
-    if old.get("computation") == new.get("computation"):
-        before, after = old.get("folders", {}), new.get("folders", {})
-        names = sorted(name for name in before | after if before.get(name) != after.get(name))
-        changes += [f"files changed in {name!r}, which its code names" for name in names]
-    if not changes and old.get("computation") != new.get("computation"):
-        changes.append("rows, attrs or computation differ")
-    return changes
-
-
-def _brief(was: object, now: object) -> str:
-    return f"was {shortened(was, 60)}, now {shortened(now, 60)}"

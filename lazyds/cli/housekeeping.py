@@ -1,27 +1,36 @@
-"""The commands that look after a cache folder: `ls`, `verify` and `prune`."""
+"""The commands that look after a cache folder: `ls`, `verify`, `rm` and `prune`."""
 
 import argparse
-import datetime
 import json
+import os
 import re
-from typing import Any
 
 from dask.utils import parse_bytes, parse_timedelta
 
 from lazyds.api.verify import build_of, damage_error, find_damage
 from lazyds.cache import inventory
+from lazyds.cache.item import CacheItem
 from lazyds.cli import arguments
+from lazyds.cli.listing import print_items
+from lazyds.errors import CacheError
 from lazyds.fetch.workspace import cache_location
 from lazyds.progress import format_bytes, printable
+from lazyds.storage.lease import live_leases
 from lazyds.storage.remote import open_store
 from lazyds.storage.store import Store
+from lazyds.storage.urls import is_url, normalize, redact
 
 
 def register(commands: arguments.Commands) -> None:
-    arguments.add_command(commands, ls, reports=True)
+    parser = arguments.add_command(commands, ls, reports=True)
+    parser.add_argument("--stages", action="store_true", help="give each download and index a line")
 
     parser = arguments.add_command(commands, verify, reports=True)
     parser.add_argument("cache", help="a path or URL that `lazyds ls` or `lazyds build` printed")
+
+    parser = arguments.add_command(commands, rm, reports=True)
+    parser.add_argument("cache", nargs="+", help="a name or a path that `lazyds ls` shows")
+    parser.add_argument("-n", "--dry-run", action="store_true", help="only say what would go")
 
     parser = arguments.add_command(commands, prune, reports=True)
     parser.add_argument("-n", "--dry-run", action="store_true", help="only say what would go")
@@ -32,7 +41,7 @@ def register(commands: arguments.Commands) -> None:
 def ls(args: argparse.Namespace) -> None:
     """List the caches, downloads and indexes in the cache folder."""
     root = _root(args)
-    _print(args, root, inventory.list_items(root), "in")
+    print_items(root, inventory.list_items(root), "in", as_json=args.json, fold=not args.stages)
 
 
 def verify(args: argparse.Namespace) -> int:
@@ -49,13 +58,27 @@ def verify(args: argparse.Namespace) -> int:
     return 1 if problems else 0
 
 
+def rm(args: argparse.Namespace) -> None:
+    """Delete chosen caches: all that have a name, or the one at a path."""
+    root = _root(args)
+    everything = inventory.list_items(root)
+    chosen = [each for text in args.cache for each in _chosen(root, everything, text)]
+    # The next lookup would publish an earlier build that was left behind in such a folder.
+    paths = {each.path for each in chosen} | {each.folder for each in chosen if each.is_published}
+    doomed = [each for each in everything if each.path in paths or each.folder in paths]
+    gone = inventory.delete(root, doomed, everything, dry_run=args.dry_run)
+    _print_deleted(args, root, gone)
+    if left := {each.path for each in doomed} - {each.path for each in gone}:
+        raise CacheError(f"{root.child(min(left)).location} came into use, and was not deleted.")
+
+
 def prune(args: argparse.Namespace) -> None:
     """Delete dead and superseded builds, and on request whatever is too old or too much."""
     root = _root(args)
     gone = inventory.prune(
         root, older_than=args.older_than, max_size=args.max_size, dry_run=args.dry_run
     )
-    _print(args, root, gone, "would be deleted from" if args.dry_run else "deleted from")
+    _print_deleted(args, root, gone)
 
 
 # Both insist on a unit: `--older-than 30`, taken for seconds, would delete everything.
@@ -75,32 +98,37 @@ def _root(args: argparse.Namespace) -> Store:
     return open_store(cache_location(args.cache_dir), args.storage_options)
 
 
-def _print(
-    args: argparse.Namespace, root: Store, found: list[inventory.CacheItem], verb: str
-) -> None:
-    rows: list[dict[str, Any]] = [
-        {
-            "kind": each.kind,
-            "name": each.name,
-            "state": each.state,
-            "size": each.size,
-            "modified": datetime.datetime.fromtimestamp(each.modified)
-            .astimezone()
-            .isoformat(timespec="seconds"),
-            "sources": each.sources,
-            "location": root.child(each.path).location,
-        }
-        for each in found
+def _print_deleted(args: argparse.Namespace, root: Store, gone: list[CacheItem]) -> None:
+    verb = "would be deleted from" if args.dry_run else "deleted from"
+    print_items(root, gone, verb, as_json=args.json, fold=False)
+
+
+def _chosen(root: Store, everything: list[CacheItem], text: str) -> list[CacheItem]:
+    """What one argument of `rm` stands for."""
+    path = _resolved(normalize(text))
+    found = [
+        each
+        for each in everything
+        if (each.kind == "cache" and text == each.name)
+        or text.rstrip("/") in (each.folder, each.path)
+        or path in (_resolved(root.child(p).location) for p in (each.folder, each.path))
     ]
-    if args.json:
-        print(json.dumps(rows, indent=2))
-        return
-    for row in rows:
-        origin = ", ".join(row["sources"][:2]) + ", ..." * (len(row["sources"]) > 2)
-        line = (
-            f"{row['kind']:9} {row['state']:11} {format_bytes(row['size']):>7}  "
-            f"{row['modified'][:16].replace('T', ' ')}  {row['location']}  {origin}"
+    if not found:
+        raise CacheError(
+            f"{root.location} has no cache with the name or the path {redact(text)!r}, so nothing "
+            "was deleted. `lazyds ls` shows both, and --cache-dir chooses another cache folder."
         )
-        print(printable(line.rstrip()))
-    total = format_bytes(sum(each.size for each in found))
-    print(f"{len(found)} item{'s' * (len(found) != 1)}, {total}, {verb} {printable(root.location)}")
+    if busy := _busy(root, found):
+        raise CacheError(
+            f"{busy[0]} is being built, so nothing was deleted. Stop that build, or wait for it."
+        )
+    return found
+
+
+def _resolved(location: str) -> str:
+    return redact(location).rstrip("/") if is_url(location) else os.path.realpath(location)
+
+
+def _busy(root: Store, items: list[CacheItem]) -> list[str]:
+    folders = (root.child(folder) for folder in {each.folder for each in items})
+    return sorted(each.location for each in folders if live_leases(each))

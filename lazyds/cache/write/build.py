@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numcodecs
@@ -16,6 +16,7 @@ from lazyds.cache.format.metadata import STAGING, metadata_files, write_metadata
 from lazyds.cache.format.shards import ShardInfo
 from lazyds.cache.read.finished_build import FinishedBuild
 from lazyds.cache.write.scheduling import StaleWorkerError, run
+from lazyds.cache.write.sharing import Shard, content_ids, find_shared, link_shards
 from lazyds.cache.write.tasks import BuildGraph, audit
 from lazyds.cache.write.text import recut, string_bytes
 from lazyds.errors import CacheError, DatasetError, LazydsError
@@ -23,8 +24,6 @@ from lazyds.model.table import Table
 from lazyds.progress import format_bytes, log, progress
 from lazyds.storage.stages import NO_ROOM, unwritable
 from lazyds.storage.store import LocalStore, Store
-
-Shard = tuple[str, int]
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,7 @@ class BuildPlan:
         resume: Whether shards that a dead build finished may be kept.
         needs_spot_check: Whether the key may miss an edit to the code that computes the values.
         check_inputs: Raises if what the key describes has changed, where reads would not notice.
+        relatives: Builds in the same cache folder that may have some of the variables.
     """
 
     table: Table
@@ -46,9 +46,10 @@ class BuildPlan:
     resume: bool
     needs_spot_check: bool
     check_inputs: Callable[[], None] | None = None
+    relatives: Iterable[FinishedBuild] = ()
 
 
-def build(entry: CacheEntry, plan: BuildPlan, before: str | None) -> FinishedBuild:
+def build(root: Store, entry: CacheEntry, plan: BuildPlan, before: str | None) -> FinishedBuild:
     """Build, and publish in place of the build `before`.
 
     The caller holds the entry's lease, though nothing here counts on that.
@@ -57,7 +58,7 @@ def build(entry: CacheEntry, plan: BuildPlan, before: str | None) -> FinishedBui
     # A pointer that makes no sense must be replaced too.
     replacing = before is not None or (POINTER in entry.store.names() and not entry.pointer())
     try:
-        _fill(entry, entry.store.child(build_id), plan)
+        _fill(root, entry, entry.store.child(build_id), plan)
         if entry.pointer() == before:
             entry.publish(build_id, replace=replacing)
     except (OSError, LazydsError) as error:
@@ -75,7 +76,7 @@ def build(entry: CacheEntry, plan: BuildPlan, before: str | None) -> FinishedBui
     return published
 
 
-def _fill(entry: CacheEntry, store: Store, plan: BuildPlan) -> None:
+def _fill(root: Store, entry: CacheEntry, store: Store, plan: BuildPlan) -> None:
     table = _with_known_lengths(store, plan.table)
     graph = BuildGraph(dict(table.columns()))
 
@@ -96,8 +97,12 @@ def _fill(entry: CacheEntry, store: Store, plan: BuildPlan) -> None:
     if done:
         log(f"Resuming with {len(done)} of {len(shards)} shards finished")
     todo = [shard for shard in shards if shard not in done]
-    _check_space(store, graph, layouts, todo)
+    ids = content_ids(dict(plan.table.columns()))
+    shared = find_shared(ids, layouts, plan.relatives)
+    _check_space(store, graph, layouts, [shard for shard in todo if shard[0] not in shared])
     with _checking(store, plan), _watching(store, layouts, shards, f"Building {plan.recipe.name}"):
+        done |= link_shards(root, store, shared, [each for each in todo if each[0] in shared])
+        todo = [shard for shard in todo if shard not in done]
         done.update(zip(todo, graph.write(store, layouts, todo), strict=True))
     shard_infos: dict[str, Sequence[ShardInfo]] = {
         name: [done[name, n] for n in range(each.shards)] for name, each in layouts.items()
@@ -117,6 +122,8 @@ def _fill(entry: CacheEntry, store: Store, plan: BuildPlan) -> None:
         "parts": recipe.parts,
         "lineage": recipe.lineage,
         "reason": plan.reason,
+        "content_ids": ids,
+        "fingerprints": recipe.fingerprints,
     }
     write_metadata(store, metadata_files(table, layouts, shard_infos, recipe.sources, record))
 
