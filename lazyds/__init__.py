@@ -4,6 +4,7 @@ from lazyds.api.caches import caches
 from lazyds.api.channel_stats import channel_stats
 from lazyds.api.concat import concat
 from lazyds.api.frechet_distance import frechet_distance
+from lazyds.api.join import join
 from lazyds.api.map_batches import map_batches
 from lazyds.api.materialize import materialize
 from lazyds.api.moments import moments
@@ -56,6 +57,7 @@ __all__ = [
     "channel_stats",
     "concat",
     "frechet_distance",
+    "join",
     "map_batches",
     "materialize",
     "moments",

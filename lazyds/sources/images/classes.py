@@ -12,7 +12,7 @@ from lazyds.fetch.workspace import Workspace
 from lazyds.progress import printable
 from lazyds.sources.archives.report import Report, some
 from lazyds.sources.tables.numbers import is_huge, whole_number
-from lazyds.sources.tables.text_files import read_bytes, read_json, read_text
+from lazyds.sources.tables.text_files import fetch_one, read_bytes, read_json, read_text
 from lazyds.sources.unpickling import unpickle
 from lazyds.storage.local import LocalFile
 from lazyds.storage.urls import PathLike, is_url
@@ -39,10 +39,7 @@ def fetch_beside(workspace: Workspace, path: str, folder: str) -> LocalFile:
     beside = os.path.join(folder, path)
     if not is_url(path) and not os.path.exists(path) and os.path.isfile(beside):
         path = beside
-    files = workspace.find(path)
-    if len(files) > 1:
-        raise SourceError(f"{files[0].label} is one of {len(files)} files that match. Name one.")
-    return workspace.fetch(files[0])
+    return fetch_one(workspace, path)
 
 
 def load_class_map(

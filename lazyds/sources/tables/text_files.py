@@ -4,8 +4,16 @@ import json
 from typing import Any
 
 from lazyds.errors import SourceError
+from lazyds.fetch.workspace import Workspace
 from lazyds.sources.archives.report import some
 from lazyds.storage.local import LocalFile
+
+
+def fetch_one(workspace: Workspace, path: str) -> LocalFile:
+    files = workspace.find(path)
+    if len(files) > 1:
+        raise SourceError(f"{files[0].label} is one of {len(files)} files that match. Name one.")
+    return workspace.fetch(files[0])
 
 
 def read_bytes(file: LocalFile) -> bytes:
@@ -26,21 +34,25 @@ def read_text(file: LocalFile) -> str:
 
 
 def read_json(file: LocalFile) -> Any:
+    return parse_json(read_text(file), file.label)
+
+
+def parse_json(text: str, label: str) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
             if key in found and found[key] != value:
-                raise SourceError(f"{file.label} gives {some([key])} two values. Keep one.")
+                raise SourceError(f"{label} gives {some([key])} two values. Keep one.")
             found[key] = value
         return found
 
     try:
-        return json.loads(read_text(file), object_pairs_hook=unique)
+        return json.loads(text, object_pairs_hook=unique)
     except SourceError:
         raise
     except (json.JSONDecodeError, RecursionError) as error:
-        raise SourceError(f"{file.label} is not valid JSON ({error}). Mend it there.") from None
+        raise SourceError(f"{label} is not valid JSON ({error}). Mend it there.") from None
     except ValueError:
         raise SourceError(
-            f"{file.label} holds a number of thousands of digits. Mend it there."
+            f"{label} holds a number of thousands of digits. Mend it there."
         ) from None

@@ -1,0 +1,94 @@
+"""From a DataFrame, or a file of any format, to a `Sheet`."""
+
+import io
+import os
+import re
+
+import pandas as pd
+
+from lazyds.errors import SourceError
+from lazyds.fetch.workspace import Workspace
+from lazyds.progress import printable
+from lazyds.sources.tables.delimited import read_delimited
+from lazyds.sources.tables.sheet import Sheet
+from lazyds.sources.tables.text_files import fetch_one, parse_json, read_bytes, read_text
+from lazyds.storage.local import LocalFile
+from lazyds.storage.urls import PathLike
+
+# A second suffix is that of a compressed file, which has been unpacked.
+_JSON_NAME = re.compile(r"\.(jsonl?|ndjson)(\.\w+)?$", re.IGNORECASE)
+_WORKBOOK_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+def read_sheet(table: pd.DataFrame | PathLike, on: str) -> Sheet:
+    """A table whose keys are in the column `on`."""
+    if isinstance(table, pd.DataFrame):
+        return _from_frame(table, "The table", on)
+    if not isinstance(table, str | os.PathLike):
+        raise TypeError(
+            f"Expected a pandas.DataFrame or the path of a table, got {type(table).__name__}."
+        )
+    file = fetch_one(Workspace(), os.fspath(table))
+    with file.open() as handle:
+        mark = handle.read(4)
+    if mark == b"PAR1":
+        return _from_frame(_read_parquet(file), file.label, on)
+    if mark in _WORKBOOK_MARKS:
+        raise SourceError(
+            f"{file.label} is a workbook or a zip. Save the table as CSV, or pass "
+            "pandas.read_excel(path)."
+        )
+    if _JSON_NAME.search(file.label):
+        return read_json_rows(file)
+    return read_delimited(read_text(file), file.label, on)
+
+
+def read_json_rows(file: LocalFile) -> Sheet:
+    """An object on each line, or one array of objects."""
+    # pandas would round the numbers, and make numbers or dates of some text.
+    text = read_text(file).rstrip("\x1a")
+    if text.lstrip().startswith("["):
+        unit, rows = "entry", dict(enumerate(parse_json(text, file.label)))
+    else:
+        lines = enumerate(io.StringIO(text, newline=None), 1)
+        unit, rows = (
+            "line",
+            {
+                number: parse_json(line.strip(), f"Line {number} of {file.label}")
+                for number, line in lines
+                if line.strip()
+            },
+        )
+    for number, row in rows.items():
+        if not isinstance(row, dict):
+            raise SourceError(
+                f"{unit.title()} {number} of {file.label} is no JSON object. Write each row as "
+                '{"heading": value, ...}.'
+            )
+    headings = dict.fromkeys(heading for row in rows.values() for heading in row)
+    columns = [(heading, [row.get(heading) for row in rows.values()]) for heading in headings]
+    return Sheet(file.label, columns, list(rows), unit)
+
+
+def _read_parquet(file: LocalFile) -> pd.DataFrame:
+    content = io.BytesIO(read_bytes(file))
+    try:
+        return pd.read_parquet(content)
+    except ImportError:
+        raise SourceError(
+            f"{file.label} is a Parquet file, which pandas reads with pyarrow. Run "
+            "`pip install pyarrow`."
+        ) from None
+    except (ValueError, OSError) as error:
+        raise SourceError(
+            f"{file.label} is not a whole Parquet file ({printable(str(error)[:200])}). Get it "
+            "again."
+        ) from error
+
+
+def _from_frame(frame: pd.DataFrame, label: str, on: str) -> Sheet:
+    # As `groupby` leaves its keys.
+    if on not in frame.columns and on in frame.index.names:
+        frame = frame.reset_index(on)
+    columns = [(str(heading), cells) for heading, cells in frame.items()]
+    return Sheet(label, columns, range(len(frame)))
