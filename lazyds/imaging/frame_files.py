@@ -1,16 +1,18 @@
-"""The encoded frames of windows, as pictures to draw."""
+"""The encoded frames of windows: their files, and those as pictures to draw."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from lazyds.errors import DatasetError
 from lazyds.imaging.decode import ImageDecoder
 from lazyds.imaging.pictures import Picture
-from lazyds.model.batches import read_batch
-from lazyds.model.runs import Rows
+from lazyds.model.batches import Batch, read_batch
+from lazyds.model.column import Array
+from lazyds.model.runs import Rows, offsets_of
 from lazyds.model.table import Field, Table
-from lazyds.views.windows import ENCODED_FRAMES, FRAME_SIZES
+from lazyds.views.windows import ENCODED_FRAMES, FRAME_SIZES, FRAME_VALID
 
 
 def holds_frame_files(field: Field) -> bool:
@@ -23,6 +25,34 @@ def frame_sizes(table: Table, key: str) -> Field:
     if name not in table.fields or len(table.fields[name].dims) != 2:
         raise DatasetError(_lost(key))
     return table.fields[name]
+
+
+def frame_companions(table: Table, names: Sequence[str]) -> list[str]:
+    """The other variables without which those of `names` that are encoded frames cannot be read."""
+    needed = []
+    for name in names:
+        attrs = table.fields[name].attrs
+        if str(attrs.get("encoded")) == ENCODED_FRAMES:
+            own = [attrs.get(FRAME_SIZES), *([attrs[FRAME_VALID]] if FRAME_VALID in attrs else [])]
+            if lost := [each for each in own if each not in table.fields]:
+                raise DatasetError(
+                    f"The frames in {name!r} cannot be told apart without {lost}, which the "
+                    "dataset has lost. Keep those under their names, and choose with keys=."
+                )
+            needed += [str(each) for each in own if each not in names]
+    return needed
+
+
+def split_frames(batch: Batch, name: str, attrs: Mapping[str, Any]) -> list[list[Array]]:
+    """The files of each window in a batch that also has their sizes."""
+    sizes = batch.values[attrs[FRAME_SIZES]]
+    if sizes.ndim != 2 or (sizes.sum(1) != batch.counts[name]).any():
+        raise DatasetError(
+            f"{attrs[FRAME_SIZES]!r} no longer gives the sizes of the frames in {name!r}. Choose "
+            "steps by the offsets of lazyds.windows, and not with isel."
+        )
+    files, steps = np.split(batch.values[name], offsets_of(sizes.ravel())[1:]), sizes.shape[1]
+    return [files[at * steps : (at + 1) * steps] for at in range(len(sizes))]
 
 
 def decoded_frames(table: Table, key: str, rows: Rows) -> Iterator[Picture]:

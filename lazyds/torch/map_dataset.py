@@ -27,7 +27,9 @@ class MapDataset(Dataset[Any]):
         decode: Give encoded images as CHW uint8 tensors, as PIL images, or for `None` as bytes.
         augment: Built-in augmentations for the image variable, or a mapping from key to them.
             They run before `transform`, and draw from torch's generator.
-        as_tuple: Give tuples in the order of `keys`, by default `(image, label)`.
+        masks: Variables to treat as masks, besides those that `lazyds.Samples` marks. A mask is
+            cropped and flipped with its image, and its values are never blended or normalised.
+        as_tuple: Give tuples in the order of `keys`, by default `image`, `label` and any masks.
     """
 
     def __init__(
@@ -39,10 +41,13 @@ class MapDataset(Dataset[Any]):
         transform: Transform = None,
         decode: Decode = "tensor",
         augment: Augment = None,
+        masks: Sequence[str] | None = None,
         as_tuple: bool = False,
     ) -> None:
-        table = adapted_table(ds, keys, as_tuple=as_tuple, in_memory=in_memory)
-        self._items = ItemBuilder(ds, table, decode, augment, transform, as_tuple)
+        table = adapted_table(ds, keys, masks, as_tuple=as_tuple, in_memory=in_memory)
+        self._items = ItemBuilder(
+            ds, table, decode, augment, transform, as_tuple, masks_given=masks is not None
+        )
         self._table = held_in_memory(table) if in_memory else table
         self._length = len(table)
         recycle_batches()

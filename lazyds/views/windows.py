@@ -191,6 +191,8 @@ class _TableBuilder:
         is_filled, is_frames = not isinstance(self.pad, str | None), _is_encoded(field)
         if is_frames:
             attrs |= {"encoded": ENCODED_FRAMES, FRAME_SIZES: sizes_name}
+            if field.attrs["encoded"] == "mask":
+                attrs["is_mask"] = True
             if is_padded and (fill := fill_of(self.pad, name, field.column.dtype)) is not None:
                 attrs |= {FRAME_VALID: f"{name}_valid", FRAME_PAD: int(fill)}
         # A padded frame is painted when it is decoded, and takes its size from the edge's file.
@@ -225,7 +227,7 @@ class _TableBuilder:
 
 
 def _is_encoded(field: Field) -> bool:
-    return field.column.dtype == np.uint8 and str(field.attrs.get("encoded")) == "image"
+    return field.column.dtype == np.uint8 and str(field.attrs.get("encoded")) in ("image", "mask")
 
 
 def _are_frames(view: Column, dims: tuple[str, ...]) -> bool:

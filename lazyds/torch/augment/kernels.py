@@ -13,6 +13,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from lazyds.model.column import Array
 from lazyds.torch.augment.steps import Normalize, PadCrop
 
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -47,8 +48,11 @@ def split(image: Bytes, planes: Bytes) -> None:
         planes[...] = image.transpose(2, 0, 1)[: len(planes)]
 
 
-def flip(batch: Bytes, chosen: NDArray[np.bool_]) -> None:
+def flip(batch: Array, chosen: NDArray[np.bool_]) -> None:
     """Mirror the chosen images of a contiguous batch, in place."""
+    if batch.itemsize > 1:
+        batch[chosen] = batch[chosen][..., ::-1]
+        return
     # Reversing the words of a row and the bytes of each word reverses the row, in fewer steps.
     word = math.gcd(batch.shape[3], 8)
     little, big = batch.view(f"<u{word}"), batch.view(f">u{word}")
@@ -58,11 +62,11 @@ def flip(batch: Bytes, chosen: NDArray[np.bool_]) -> None:
         little[some] = big[some][..., ::-1].astype(little.dtype, order="C")
 
 
-def pad_crop(batch: Bytes, step: PadCrop, draws: NDArray[np.float64]) -> Bytes:
+def pad_crop(batch: Array, step: PadCrop, draws: NDArray[np.float64]) -> Array:
     """A window on each padded image, placed by its two draws."""
     count, channels, height, width = batch.shape
     pad = step.padding
-    padded = np.zeros((count, channels, height + 2 * pad, width + 2 * pad), np.uint8)
+    padded = np.zeros((count, channels, height + 2 * pad, width + 2 * pad), batch.dtype)
     padded[:, :, pad : pad + height, pad : pad + width] = batch
     windows = sliding_window_view(padded, (step.size, step.size), axis=(2, 3))
     top, left = (draws * windows.shape[2:4]).astype(np.intp).T

@@ -1,6 +1,6 @@
 """From stored images to the tensors that a model gets: decoding and augmentation in one pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -11,22 +11,16 @@ from PIL import Image
 from lazyds.errors import DatasetError
 from lazyds.imaging.decode import CHANNELS, ImageDecoder
 from lazyds.imaging.fields import layout_of
-from lazyds.model.draws import Seeds, uniform
+from lazyds.model.draws import Seeds
 from lazyds.model.table import Field
 from lazyds.torch.augment import jpeg, kernels
+from lazyds.torch.augment.geometry import Describe, Geometry
 from lazyds.torch.augment.kernels import Bytes
-from lazyds.torch.augment.steps import (
-    CROP_DRAWS,
-    Augmentation,
-    Box,
-    Flip,
-    Normalize,
-    PadCrop,
-    Resizing,
-    checked,
-)
+from lazyds.torch.augment.steps import Augmentation, Box, Normalize, Resizing, checked
 
-Describe: TypeAlias = Callable[[int], str]
+Images: TypeAlias = torch.Tensor | list[torch.Tensor] | list[Image.Image]
+# Each image's height and width.
+SizeList: TypeAlias = list[tuple[int, ...]]
 
 
 class ImagePipeline:
@@ -60,14 +54,8 @@ class ImagePipeline:
             self.channels = field.column.shape[axis] if axis else 1
 
         steps = checked(augment)
-        self.crop = next((step for step in steps if isinstance(step, Resizing)), None)
+        self.geometry = Geometry(steps)
         self.normalize = next((step for step in steps if isinstance(step, Normalize)), None)
-        moves = [step for step in steps if isinstance(step, Flip | PadCrop)]
-        ahead = steps.index(self.crop) if self.crop else 0
-        # Each step has draws of its own, so adding one at the end changes none of the others.
-        self.moves = [(step, CROP_DRAWS + 2 * at) for at, step in enumerate(moves)]
-        self.flips_ahead = self.moves[:ahead]
-        self.draws = CROP_DRAWS + 2 * len(moves) if self.crop or moves else 0
         self._check(steps)
 
     def _check(self, steps: Sequence[Augmentation]) -> None:
@@ -91,27 +79,31 @@ class ImagePipeline:
                 )
 
     def __call__(
-        self, images: Bytes | Sequence[Bytes], seeds: Seeds, describe: Describe
-    ) -> torch.Tensor | list[torch.Tensor] | list[Image.Image]:
+        self,
+        images: Bytes | Sequence[Bytes],
+        seeds: Seeds,
+        describe: Describe,
+        sizes: SizeList | None = None,
+    ) -> Images:
         """One (batch, channel, y, x) tensor, or a list if sizes differ or PIL was asked for.
 
         Args:
             images: A batch that may be overwritten and handed on, or each encoded file's bytes.
             seeds: One for each image. With the image, it decides the result.
             describe: Names the image at a position, for errors.
+            sizes: Gets the size of each file that is decoded, before any crop.
         """
         if self.decode is None:
             if isinstance(images, np.ndarray):
                 return torch.from_numpy(images)
             return [torch.from_numpy(np.array(file)) for file in images]
-        draws = np.empty((len(images), 0))
-        if self.draws:
-            draws = uniform(seeds[:, None], np.arange(self.draws))
+        draws, sizes = self.geometry.draws(seeds), [] if sizes is None else sizes
 
-        if self.crop:
-            batches = [self._cropped(self.crop, images, draws, describe)]
+        if crop := self.geometry.crop:
+            batches = [self._cropped(crop, images, draws, describe, sizes)]
         elif self.layout == "encoded":
             batches = self._decoded(images, describe)
+            sizes += [batch.shape[2:] for batch in batches]
         else:
             batches = [np.ascontiguousarray(self._channels_first(np.asarray(images)))]
         # There is one batch of all the images, or one of each.
@@ -157,6 +149,7 @@ class ImagePipeline:
         images: Bytes | Sequence[Bytes],
         draws: NDArray[np.float64],
         describe: Describe,
+        sizes: SizeList,
     ) -> Bytes:
         out = np.empty((len(images), self.channels, crop.size, crop.size), np.uint8)
         if self.layout != "encoded":
@@ -166,37 +159,24 @@ class ImagePipeline:
             if self.layout == "encoded":
                 image = np.ascontiguousarray(image)
                 if header := self._header(image):
-                    box = self._box(crop, header.height, header.width, numbers)
+                    size = header.height, header.width
+                    box = self.geometry.box(*size, numbers)
                     rows = jpeg.decode_rows(image, header, box.top + box.height, box.grid)
                     region = None if rows is None else _cut(rows, box, box.grid)
                 if region is None:
                     image = self._by_pillow(image, describe, at)
             if region is None:
-                region = _cut(image, self._box(crop, image.shape[0], image.shape[1], numbers))
+                size = image.shape[0], image.shape[1]
+                region = _cut(image, self.geometry.box(*size, numbers))
+            if self.layout == "encoded":
+                sizes.append(size)
             kernels.split(kernels.resize(region, crop.size), out[at])
         return out
-
-    def _box(self, crop: Resizing, height: int, width: int, draws: list[float]) -> Box:
-        box = crop.box(height, width, draws)
-        # Cropping a flipped image is flipping a crop from the other side.
-        if sum(isinstance(step, Flip) and draws[at] < step.p for step, at in self.flips_ahead) % 2:
-            left = width - box.left - box.width
-            return box._replace(left=left - left % box.grid)
-        return box
 
     def _finish(
         self, batch: Bytes, draws: NDArray[np.float64], first: int, describe: Describe
     ) -> NDArray[Any]:
-        for step, at in self.moves:
-            if isinstance(step, Flip):
-                kernels.flip(batch, draws[:, at] < step.p)
-            elif min(batch.shape[2:]) + 2 * step.padding >= step.size:
-                batch = kernels.pad_crop(batch, step, draws[:, at : at + 2])
-            elif len(batch):
-                raise DatasetError(
-                    f"{step} does not fit in {describe(first)}, which is {batch.shape[3]} wide and "
-                    f"{batch.shape[2]} high. Use a smaller size, or put a CenterCrop first."
-                )
+        batch = self.geometry.move(batch, draws, first, describe)
         return kernels.normalize(batch, self.normalize) if self.normalize else batch
 
 

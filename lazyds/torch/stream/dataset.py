@@ -47,7 +47,7 @@ class StreamDataset(IterableDataset[Any]):
     Iterate over it directly, which prefetches on threads and is fastest, or under
     `DataLoader(stream, batch_size=None)` with any number of workers. The batches are the same.
     Give a framework a `StreamLoader` of it.
-    `keys`, `in_memory`, `transform`, `decode` and `as_tuple` are as in `MapDataset`.
+    `keys`, `in_memory`, `transform`, `decode`, `masks` and `as_tuple` are as in `MapDataset`.
 
     Args:
         ds: Any dataset with a `sample` dimension: a source, a cache or a view.
@@ -87,6 +87,7 @@ class StreamDataset(IterableDataset[Any]):
         batch_transform: Callable[[Any], Any] | None = None,
         decode: Decode = "tensor",
         augment: Augment = None,
+        masks: Sequence[str] | None = None,
         as_tuple: bool = False,
         weights: Any = None,
         epoch_size: int | None = None,
@@ -102,13 +103,14 @@ class StreamDataset(IterableDataset[Any]):
             raise ValueError(f"remainder must be 'pad', 'drop' or 'exact', not {remainder!r}.")
         if remainder == "exact" and weights is not None:
             raise ValueError("remainder='exact' gives each sample once, which weights cannot.")
-        table = adapted_table(ds, keys, as_tuple=as_tuple, in_memory=in_memory)
+        table = adapted_table(ds, keys, masks, as_tuple=as_tuple, in_memory=in_memory)
         seed, budget = operator.index(seed), parse_bytes(memory_budget)
         self._sampling = plan_sampling(table, shuffle, seed, budget, weights, epoch_size)
         self._alone = rank is None and not in_group()
-        self._items = ItemBuilder(ds, table, decode, augment, transform, as_tuple)
-        ragged = set(filter(table.ragged_dim, table.fields)) - self._items.encoded
-        check_padding(pad, ragged, table.fields)
+        self._items = ItemBuilder(
+            ds, table, decode, augment, transform, as_tuple, masks_given=masks is not None
+        )
+        check_padding(pad, self._items.ragged, table.fields)
         self._mark_padded, self._pad = mark_padded, pad
         place = rank_and_world_size(rank, world_size)
         self._take_share(
