@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from lazyds.errors import SourceError
+from lazyds.imaging.tiff import TIFF_MAGIC, check_tiff, why_unidentified
 from lazyds.progress import printable
 
 ImageBytes: TypeAlias = bytes | memoryview | NDArray[Any]
@@ -105,6 +106,7 @@ def _buffer(data: ImageBytes) -> bytes | memoryview:
 
 
 def _open(stream: io.BytesIO) -> Image.Image:
+    check_tiff(stream)
     image = Image.open(stream, formats=FORMATS)
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
@@ -159,6 +161,8 @@ def explained(name: str, data: ImageBytes) -> Iterator[None]:
         if isinstance(error, Image.DecompressionBombError):
             most = min(MAX_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
             cause = f"it has more than {most:,} pixels, which is the limit"
+        elif isinstance(error, UnidentifiedImageError) and bytes(data[:4]) in TIFF_MAGIC:
+            cause = why_unidentified(io.BytesIO(_buffer(data)))
         elif isinstance(error, UnidentifiedImageError):
             known = f"its bytes are none of {', '.join(FORMATS)}"
             cause = known if len(data) else "the file is empty"
@@ -166,5 +170,5 @@ def explained(name: str, data: ImageBytes) -> Iterator[None]:
             cause = str(error) or type(error).__name__
         raise BadImageError(
             f"Cannot decode {printable(name)}: {cause}. Replace it, or leave it out with "
-            'lazyds.select, or in an archive with Images(..., on_error="skip").'
+            'lazyds.select, or in an archive with on_error="skip".'
         ) from error
