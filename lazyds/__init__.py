@@ -32,6 +32,7 @@ from lazyds.sources.hdf5.arrays.source import HDF5
 from lazyds.sources.hdf5.records.source import Records
 from lazyds.sources.images.source import Images
 from lazyds.sources.numpy import NumPy
+from lazyds.sources.samples.source import Samples
 from lazyds.sources.zarr.source import Zarr
 from lazyds.statistics.results import Moments
 
@@ -49,6 +50,7 @@ __all__ = [
     "Moments",
     "NumPy",
     "Records",
+    "Samples",
     "Source",
     "SourceError",
     "Workspace",

@@ -101,7 +101,8 @@ def source_of(args: argparse.Namespace) -> Source | FinishedBuild:
             )
         return stored
     hints = options.get("checksum"), options.get("unpacked_checksum"), args.group
-    kind = KINDS[args.kind] if args.kind else detect(path, workspace_of(args), *hints)
+    named = args.kind or ("samples" if "fields" in options else None)
+    kind = KINDS[named] if named else detect(path, workspace_of(args), *hints)
     known = [field.name for field in dataclasses.fields(kind) if field.name != "path"]
     if unknown := [name for name in options if name not in known]:
         raise UsageError(

@@ -23,6 +23,7 @@ from lazyds.sources.hdf5.records.source import Records
 from lazyds.sources.images.source import Images
 from lazyds.sources.npy import MAGIC
 from lazyds.sources.numpy import NumPy
+from lazyds.sources.samples.source import Samples
 from lazyds.sources.zarr.files import NODE_FILES, ZipFiles
 from lazyds.sources.zarr.hierarchy import is_store
 from lazyds.sources.zarr.source import Zarr, store_files
@@ -33,6 +34,7 @@ KINDS: dict[str, type[Any]] = {
     "hdf5": HDF5,
     "records": Records,
     "images": Images,
+    "samples": Samples,
     "cifar": CIFAR,
     "numpy": NumPy,
     "zarr": Zarr,

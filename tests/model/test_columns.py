@@ -25,6 +25,7 @@ from lazyds.model.windows import WindowView
 from lazyds.sources.arrays.ragged import FlatRowsColumn
 from tests.making import ragged
 from tests.sources.images.making import picture, write_tar
+from tests.sources.samples.making import FIELDS, MASK, write_shard
 from tests.sources.zarr.making import write_frames
 
 HAS_TORCH = importlib.util.find_spec("torch") is not None
@@ -48,7 +49,7 @@ def concrete_classes():
     found = [Column]
     for each in found:
         found += [kind for kind in each.__subclasses__() if kind.__module__.startswith("lazyds")]
-    bases = ("Column", "RunColumn", "ColumnView", "_SampleColumn", "_MappedColumn")
+    bases = ("Column", "RunColumn", "ColumnView", "_SampleColumn", "_FieldColumn", "_MappedColumn")
     return [each for each in dict.fromkeys(found) if each.__name__ not in bases]
 
 
@@ -75,6 +76,7 @@ def examples(tmp_path_factory):
         ragged(folder / "r.h5"),
         lazyds.Images(folder / "a.tar"),
         lazyds.Images(folder / "a.tar", size=4),
+        *(lazyds.Samples(write_shard(folder), FIELDS, kinds=MASK, size=n) for n in (None, 4)),
     ]
     datasets = [lazyds.open(source, cache_dir=folder) for source in sources]
     datasets.append(lazyds.materialize(sources[0], cache_dir=folder, shard_bytes=20_000))

@@ -20,6 +20,7 @@ import lazyds
 from lazyds.convert import blocks
 from tests.making import where, write_h5
 from tests.sources.images.making import picture, write_folder, write_tar
+from tests.sources.samples.making import FIELDS, MASK, members_of, parts_of, write_shard
 from tests.test_docs import ROOT
 from tests.test_docs import blocks as blocks_of
 
@@ -87,6 +88,25 @@ def image_folder(folder):
     )
 
 
+def sample_shard(folder):
+    parts = [parts_of(n) for n in range(9)]
+    expected = {name: [each[name] for each in parts] for name in ("depth", "boxes", "caption")}
+    for name in ("image", "mask"):
+        files = (members_of(n)[FIELDS[name].replace("*", str(n))] for n in range(9))
+        expected[name] = [np.frombuffer(content, "u1") for content in files]
+    return lazyds.Samples(write_shard(folder), FIELDS, kinds=MASK), expected
+
+
+def sized_sample_folder(folder):
+    images = []
+    for n in range(9):
+        write_folder(folder / "set", members := members_of(n, size=(12, 6)))
+        images.append(resized(members[f"{n}.jpg"], 6))
+    masks = [parts_of(n, size=(12, 6))["mask"][:, 3:9] for n in range(9)]
+    expected = {"image": images, "mask": masks, "label": list(np.arange(9) % 3)}
+    return lazyds.Samples(folder / "set", FIELDS, kinds=MASK, size=6), expected
+
+
 def cifar(folder):
     data = np.random.default_rng(0).integers(0, 256, (9, 3072), "u1")
     files = {
@@ -150,7 +170,7 @@ def own(folder):
 
 
 CASES = [hdf5, compressed_hdf5, records, sized_tar, encoded_tar, image_folder, cifar, own]
-CASES += [packed_zarr, sharded_zarr, npz, matlab]
+CASES += [packed_zarr, sharded_zarr, npz, matlab, sample_shard, sized_sample_folder]
 
 
 @pytest.fixture(params=CASES)

@@ -1,0 +1,30 @@
+"""The saved list of the files that `Samples` chooses from."""
+
+from dataclasses import asdict
+
+from lazyds.digests import digest_json
+from lazyds.fetch.workspace import Workspace
+from lazyds.sources.archives.inputs import Archives, Folder
+from lazyds.sources.archives.members import MemberIndex
+
+# Raise this when what a stage holds changes, so that old ones are not read.
+VERSION = 1
+
+
+def open_members(workspace: Workspace, inputs: Archives | Folder) -> MemberIndex:
+    """The index of what `inputs` holds now. Other patterns with the same suffixes share it."""
+    listing = inputs.listing
+    archives = [] if isinstance(inputs, Folder) else inputs.fetch(workspace)
+    if isinstance(inputs, Folder):
+        state: object = [inputs.state(), listing.report.left_out, listing.examples]
+    else:
+        state = [[file.path, file.label, file.stamp, prefix] for file, prefix, _ in archives]
+    key = digest_json(["Samples", VERSION, state, listing.wanted])
+
+    def save(index: MemberIndex) -> None:
+        if archives:
+            listing.add_archives(archives)
+        facts = {"key": key, "other_files": listing.examples, "report": asdict(listing.report)}
+        index.save_listing(listing, [file for file, _, _ in archives], inputs.label, facts)
+
+    return MemberIndex.made(workspace, "index", inputs.name, key, save)

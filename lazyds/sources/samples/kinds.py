@@ -1,0 +1,42 @@
+"""What a field's files hold."""
+
+import re
+from collections.abc import Mapping
+from typing import Literal, TypeAlias, get_args
+
+from lazyds.errors import SourceError
+from lazyds.sources.archives.listing import SUFFIXES
+from lazyds.sources.archives.report import some
+
+FieldKind: TypeAlias = Literal["image", "mask", "array", "int", "text", "bytes"]
+FIELD_KINDS: tuple[FieldKind, ...] = get_args(FieldKind)
+
+_BY_SUFFIX: dict[str, FieldKind] = {
+    **dict.fromkeys(SUFFIXES, "image"),
+    ".npy": "array",
+    ".cls": "int",
+    ".txt": "text",
+    ".json": "text",
+}
+_MASK_NAME = re.compile(r"(?i)mask|label|annot|(^|_)(seg|gt)")
+
+
+def kind_by_suffix(field: str, examples: Mapping[str, str]) -> FieldKind:
+    """The kind of a field, given one of its files for each suffix that they have."""
+    found = {_BY_SUFFIX.get(suffix, "bytes"): name for suffix, name in examples.items()}
+    if len(found) > 1:
+        raise SourceError(
+            f"The files of {field!r} are of several kinds, {list(found)}: "
+            f"{some(found.values())}. End its pattern with a suffix, or give it a kind in kinds=."
+        )
+    return next(iter(found))
+
+
+def mask_doubt(field: str) -> str | None:
+    """A warning for a field that its suffix made an image, if it is named as masks are."""
+    if not _MASK_NAME.search(field):
+        return None
+    return (
+        f"{field!r} is read as RGB images, which loses the ids of a mask. If it holds masks, pass "
+        f"kinds={{{field!r}: 'mask'}}, and if not, kinds={{{field!r}: 'image'}}."
+    )
