@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from PIL import Image
 from lazyds.convert.dataset import from_dataset
 from lazyds.errors import DatasetError
 from lazyds.imaging.frame_files import decoded_frames, frame_sizes, holds_frame_files
+from lazyds.imaging.mask_fields import checked_masks, find_masks, marked_as_masks
+from lazyds.imaging.overlays import Overlay, OverlayReader
 from lazyds.imaging.panels import Panel, PanelReader, captions_along, find_drawn, is_plain_image
 from lazyds.imaging.pictures import Picture, PictureReader, as_rgb
 from lazyds.model.column import Column
@@ -36,6 +38,7 @@ def show(
     seed: int = 0,
     columns: int | None = None,
     key: str | None = None,
+    masks: Sequence[str] | None = None,
     label: str | None = None,
     counts: bool = False,
 ) -> "Figure":
@@ -51,6 +54,8 @@ def show(
         seed: Chooses the random samples.
         columns: How many images go in a row.
         key: The variable with the images or fields, if it is not `image` or the only one.
+        masks: The masks to draw over the images, each in a copy of its own. The default is those
+            that `lazyds.Samples` marks.
         label: The variable with the classes, if it is not `label` or `labels`.
         counts: Plot how many samples each class has, in place of the images.
     """
@@ -70,15 +75,23 @@ def show(
         label = label or next(iter(usual), "label")
         return figures.bars(_class_counts(table, label, chosen)).displayed()
 
+    drawn = find_masks(table) if masks is None else checked_masks(table, masks)
+    table = marked_as_masks(table, drawn)
     key = find_drawn(table, key)
+    is_bare = key in find_masks(table)
+    layers = [OverlayReader(table, name, key) for name in ([key] if is_bare else drawn)]
     reader, channels, steps = None, [""], [""]
-    if are_frames := holds_frame_files(table.fields[key]):
+    if is_bare:
+        if (count := layers[0].steps()) > 1:
+            steps = [f"step {n}" for n in range(count)]
+    elif holds_frame_files(table.fields[key]):
         sizes = frame_sizes(table, key)
         steps = captions_along(table, sizes.dims[1], sizes.column.shape[1])
     elif not is_plain_image(table.fields[key]):
         reader = PanelReader(table, key)
         channels, steps = reader.channels, reader.steps
-    each = len(channels) * len(steps)
+    names = [layer.name for layer in layers] if len(layers) > 1 else [""]
+    each = len(names) * len(channels) * len(steps)
     if chosen is None:
         # Of samples with many panels, as many as fit.
         wanted = min(n, len(table), n if each == 1 else max(1, MOST_SHOWN // each))
@@ -87,21 +100,45 @@ def show(
     _check_count(len(chosen), each)
     label = label or next((name for name in usual if _is_single(table.fields[name])), None)
     captions = [
-        (title, " ".join(filter(None, (place, channel, step))))
+        (title, " ".join(filter(None, (place, name, channel, step))))
         for title, place in _captions(table, label, chosen)
-        for channel, step in itertools.product(channels, steps)
+        for name, channel, step in itertools.product(names, channels, steps)
     ]
-    images: list[Image.Image | Panel]
+    images: Iterable[tuple[Image.Image | Panel, tuple[int, ...]]]
     if reader:
-        images = [*reader.take(chosen)]
-    elif are_frames:
-        images = [*map(_thumbnail, decoded_frames(table, key, chosen))]
+        images = ((panel, reader.size) for panel in reader.take(chosen))
     else:
-        images = [*map(_thumbnail, PictureReader(table, key).take(chosen))]
+        if is_bare:
+            shapes = (ids.shape for row in chosen.tolist() for ids in layers[0].ids(row))
+            pictures: Iterable[Picture] = (np.full((*shape, 1), 255, np.uint8) for shape in shapes)
+        elif holds_frame_files(table.fields[key]):
+            pictures = decoded_frames(table, key, chosen)
+        else:
+            pictures = PictureReader(table, key).take(chosen)
+        images = ((_thumbnail(picture), picture.shape[:2]) for picture in pictures)
+    cells = _cells(list(images), layers, chosen, len(steps))
     # Rows hold whole samples, or else whole runs of steps.
     group = next((size for size in (each, len(steps)) if 1 < size <= _MOST_COLUMNS), None)
     columns = columns or (group and group * max(1, 6 // group))
-    return figures.grid(images, captions, columns).displayed()
+    return figures.grid(cells, captions, columns).displayed()
+
+
+def _cells(
+    images: Sequence[tuple[Image.Image | Panel, tuple[int, ...]]],
+    layers: Sequence[OverlayReader],
+    rows: Rows,
+    steps: int,
+) -> list[tuple[Image.Image | Panel, Overlay | None]]:
+    """Each sample's images, which come with their stored sizes, under each of its masks."""
+    if not layers:
+        return [(image, None) for image, _ in images]
+    cells: list[tuple[Image.Image | Panel, Overlay | None]] = []
+    each = len(images) // len(rows)
+    for at, row in enumerate(rows.tolist()):
+        own, sizes = zip(*images[at * each : (at + 1) * each], strict=True)
+        for layer in layers:
+            cells += zip(own, itertools.cycle(layer.over(row, sizes[:steps])))
+    return cells
 
 
 def _check_count(samples: int, each: int) -> None:

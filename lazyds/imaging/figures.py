@@ -12,9 +12,12 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from numpy.typing import NDArray
 from PIL import Image
 
+from lazyds.imaging.overlays import Overlay
 from lazyds.imaging.panels import Panel
 from lazyds.progress import printable
 
@@ -24,6 +27,14 @@ _CELL_INCHES, _CAPTION_INCHES, _BAR_INCHES = 1.6, 0.38, 0.6
 _MISSING_GREY = 0.8
 _COLOURS = colormaps["viridis"].with_extremes(bad=str(_MISSING_GREY))
 _MOST_BARS, _EXTREMES = 40, 10
+# The strong colours of tab20, then its pale ones and tab20b. Its greys would hide in photographs.
+_ID_COLOURS = np.concatenate(
+    [
+        colormaps["tab20"]([n for n in (*range(0, 20, 2), *range(1, 20, 2)) if n // 2 != 7]),
+        colormaps["tab20b"](np.arange(20)),
+    ]
+)
+_FILL_ALPHA, _KEY_LINE_INCHES, _KEY_ENTRY_INCHES = 0.4, 0.2, 0.7
 
 
 class Sheet(Figure):
@@ -51,9 +62,13 @@ def _running_cell() -> int | None:
 
 
 def grid(
-    images: Sequence[Image.Image | Panel], captions: Sequence[tuple[str, str]], columns: int | None
+    cells: Sequence[tuple[Image.Image | Panel, Overlay | None]],
+    captions: Sequence[tuple[str, str]],
+    columns: int | None,
 ) -> Sheet:
-    """Images in rows, each above its two lines of text, and below them the panels' colour bars."""
+    """Images in rows, each above its two lines of text, and below them what the colours mean."""
+    images, overlays = [image for image, _ in cells], [overlay for _, overlay in cells]
+    ids = _ids_by_mask(overlays)
     columns = min(len(images), columns or max(6, math.isqrt(len(images))))
     cell_height = _CELL_INCHES
     if isinstance(first := images[0], Panel):
@@ -63,7 +78,13 @@ def grid(
     flat = (each for each in images if isinstance(each, Panel) and each.values.ndim == 2)
     scales = list(dict.fromkeys(each.scale for each in flat))
     across = max(1, min(len(scales), columns // 2))
-    size = columns * _CELL_INCHES, lines * pitch + math.ceil(len(scales) / across) * _BAR_INCHES
+    keys_top = lines * pitch + math.ceil(len(scales) / across) * _BAR_INCHES
+    per_line = int(columns * _CELL_INCHES / _KEY_ENTRY_INCHES)
+    key_heights = [
+        (1.5 + math.ceil(min(len(each), len(_ID_COLOURS)) / per_line)) * _KEY_LINE_INCHES
+        for each in ids.values()
+    ]
+    size = columns * _CELL_INCHES, keys_top + sum(key_heights)
     sheet = Sheet(figsize=size)
     axes = sheet.add_axes((0, 0, 1, 1), xlim=(0, size[0]), ylim=(size[1], 0))
     axes.set_axis_off()
@@ -75,6 +96,8 @@ def grid(
         extent = middle - width / 2, middle + width / 2, bottom, bottom - height
         look = _look(image) if isinstance(image, Panel) else {"X": image}
         axes.imshow(**look, extent=extent, origin="upper")
+        if overlay := overlays[at]:
+            axes.imshow(_layer(overlay.ids, ids[overlay.name]), extent=extent, origin="upper")
         style = {"ha": "center", "va": "baseline", **_PLAIN}
         axes.text(middle, bottom + 0.15, _fitted(title, 19), size=9, **style)
         below = bottom + (0.29 if title else 0.15)
@@ -88,7 +111,52 @@ def grid(
         sheet.colorbar(colours, bar, orientation="horizontal", ticks=MaxNLocator(4), format="%.6g")
         bar.tick_params(labelsize=7)
         bar.set_xlabel(_fitted(scale.label, int(room * 15)), size=8, labelpad=2, **_PLAIN)
+    for at, (name, found) in enumerate(ids.items()):
+        top = 1 - (keys_top + sum(key_heights[:at])) / size[1]
+        _add_key(sheet, name, found, top, per_line)
     return sheet
+
+
+def _ids_by_mask(overlays: Sequence[Overlay | None]) -> dict[str, NDArray[np.int64]]:
+    """The ids that get a colour: all that are drawn but 0, in order."""
+    found: dict[str, NDArray[np.int64]] = {}
+    for each in filter(None, overlays):
+        found[each.name] = np.union1d(found.get(each.name, 0), each.ids)
+    return {name: ids[ids != 0] for name, ids in found.items()}
+
+
+def _layer(ids: NDArray[np.int64], coloured: NDArray[np.int64]) -> NDArray[np.uint8]:
+    """A mask as RGBA: translucent within a region, solid along its edge, and clear for 0."""
+    rgba = _ID_COLOURS[np.searchsorted(coloured, ids) % len(_ID_COLOURS)]
+    reach = math.ceil(max(ids.shape) / 200)
+    around = np.pad(ids, reach, "edge")
+    shifts = [(0, reach), (2 * reach, reach), (reach, 0), (reach, 2 * reach)]
+    edge = np.any([around[y:, x:][: len(ids), : ids.shape[1]] != ids for y, x in shifts], 0)
+    rgba[..., 3] = np.where(ids == 0, 0, np.where(edge, 1, _FILL_ALPHA))
+    return np.asarray(np.rint(rgba * 255), np.uint8)
+
+
+def _add_key(sheet: Sheet, name: str, ids: NDArray[np.int64], top: float, per_line: int) -> None:
+    title = _fitted(name, 19)
+    if len(ids) > len(_ID_COLOURS):
+        title += f": {len(ids):,} ids share these"
+    elif not len(ids):
+        title += ": all 0"
+    patches = [Patch(color=c, label=str(n)) for n, c in zip(ids, _ID_COLOURS, strict=False)]
+    key = sheet.legend(
+        handles=patches,
+        title=title,
+        loc="upper center",
+        bbox_to_anchor=(0.5, top),
+        ncols=per_line,
+        frameon=False,
+        fontsize=7,
+        title_fontsize=8,
+        handlelength=1,
+        columnspacing=1,
+        borderaxespad=0,
+    )
+    key.get_title().set(**_PLAIN)
 
 
 def _look(panel: Panel) -> dict[str, Any]:

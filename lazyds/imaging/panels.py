@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from lazyds.errors import DatasetError
 from lazyds.imaging.fields import layout_of
 from lazyds.imaging.frame_files import holds_frame_files
+from lazyds.imaging.mask_fields import find_masks
 from lazyds.model.runs import Rows
 from lazyds.model.table import SAMPLE, Field, Table
 
@@ -46,16 +47,19 @@ class Panel:
 
 def find_drawn(table: Table, key: str | None) -> str:
     """The variable to draw: `key`, else `image`, else the only images, else the only field."""
-    images = [n for n, f in table.fields.items() if is_plain_image(f) or holds_frame_files(f)]
-    fields = [name for name, each in table.fields.items() if _is_field(each) and name not in images]
+    masks = find_masks(table)
+    others = {name: each for name, each in table.fields.items() if name not in masks}
+    images = [name for name, f in others.items() if is_plain_image(f) or holds_frame_files(f)]
+    fields = [name for name, each in others.items() if _is_field(each) and name not in images]
     if key is None:
         floats = [name for name in fields if table.fields[name].column.dtype.kind == "f"]
-        found = ["image"] if "image" in images + fields else images or floats or fields
+        found = ["image"] if "image" in images + fields else images or floats or fields or masks
         key = found[0] if len(found) == 1 else None
-    if key is not None and key in images + fields:
+    drawable = images + fields + masks
+    if key is not None and key in drawable:
         return key
     problem = f"{key!r} holds no images" if key else "Cannot tell which variable holds the images"
-    remedy = f"Name one of {images + fields} with key=." if images + fields else "None does."
+    remedy = f"Name one of {drawable} with key=." if drawable else "None does."
     raise DatasetError(
         f"{problem}: show draws encoded files, and real numbers with two to four dimensions after "
         f"'sample'. {remedy}"
@@ -67,7 +71,12 @@ def is_plain_image(field: Field) -> bool:
     if (layout := layout_of(field)) not in ("chw", "hwc"):
         return layout is not None
     channels = field.column.shape[1 if layout == "chw" else 3]
-    return channels in (1, 3, 4) and not _STEP.fullmatch(field.dims[1])
+    return channels in (1, 3, 4) and not is_step(field.dims[1])
+
+
+def is_step(dim: str) -> bool:
+    """Whether a dimension counts the steps of a sample, going by its name."""
+    return bool(_STEP.fullmatch(dim))
 
 
 def _is_field(field: Field) -> bool:
@@ -82,13 +91,14 @@ class PanelReader:
     Attributes:
         steps: The caption of each step.
         channels: The caption of each channel. Three that are drawn as colour count as one.
+        size: The height and width of a panel, as stored.
     """
 
     def __init__(self, table: Table, key: str) -> None:
         self.field = field = table.fields[key]
         dims, shape = field.dims[1:], field.column.shape[1:]
         axes = list(range(len(dims)))
-        has_steps = len(dims) == 4 or (len(dims) == 3 and _STEP.fullmatch(dims[0]))
+        has_steps = len(dims) == 4 or (len(dims) == 3 and is_step(dims[0]))
         step = axes.pop(0) if has_steps else None
         channel = None
         if len(axes) == 3:
@@ -96,6 +106,7 @@ class PanelReader:
             channel = axes.pop(-1 if is_last and dims[-3] != "channel" else 0)
         self._order = [axis for axis in (channel, step, *axes) if axis is not None]
         self._shape = [1 if axis is None else shape[axis] for axis in (channel, step, *axes)]
+        self.size = tuple(self._shape[2:])
         self._is_colour = (
             channel is not None
             and shape[channel] == 3
