@@ -38,6 +38,13 @@ _LOOP_BYTES = 256 << 10
 # Labels and the like.
 _SMALL_ROW_BYTES = 16
 _open_maps: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
+_check_round = 0
+
+
+def check_again() -> None:
+    """Have this process check each chunk anew, since a file may be damaged after it was mapped."""
+    global _check_round
+    _check_round += 1
 
 
 def _map(descriptor: int) -> mmap.mmap:
@@ -73,13 +80,14 @@ class ShardMaps:
 
     Attributes:
         addresses: Where in memory each chunk is, or zero while its shard is not mapped.
-        checked: Whether each chunk has passed its CRC check.
+        checked: Whether each chunk has passed its CRC check, in the round `check_round`.
     """
 
     def __init__(self, layouts: Sequence[ShardLayout]) -> None:
         self.grid = ChunkGrid(layouts)
         self.addresses = np.zeros(self.grid.first_chunks[-1], np.int64)
         self.checked = np.zeros(len(self.addresses), bool)
+        self.check_round = _check_round
         self._paging = Paging(self.grid.nbytes)
         self._shards: dict[tuple[int, int], tuple[mmap.mmap, Array, int]] = {}
         self._span: tuple[int, int, Array] | None = None
@@ -265,6 +273,9 @@ class _MappedColumn(Column):
 
         Where each is one row, its copy is checked: that is still in the processor's cache.
         """
+        if maps.check_round != (latest := _check_round):
+            maps.checked[:] = False
+            maps.check_round = latest
         if maps.checked[numbers].all():
             return
         new, places = np.unique(numbers, return_index=True)

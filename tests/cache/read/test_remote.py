@@ -15,6 +15,7 @@ import xarray as xr
 import lazyds
 from lazyds.cli import main
 from lazyds.storage import retry
+from lazyds.storage.remote import open_store
 from tests.http_server import Fault, serve
 from tests.making import assert_ragged, flip_byte, numbered, ragged, shard_files, where
 
@@ -176,3 +177,22 @@ def test_the_shard_cache_keeps_to_its_limit_and_mends_itself(served, tmp_path):
     assert not read("20MB")
     flip_byte(copies()[0], 100)
     assert read("20MB")
+
+
+@pytest.mark.slow
+def test_a_derived_cache_on_s3_uploads_only_what_is_new(s3, tmp_path, monkeypatch):
+    fs, remote = s3
+    parent = lazyds.materialize(numbered(tmp_path / "a.h5"), **remote)
+    kind, uploaded = type(open_store(remote["cache_dir"])), []
+    real = kind.writing
+    monkeypatch.setattr(kind, "writing", lambda s, n: uploaded.append(n) or real(s, n))
+    for factor in (2, 3):
+        child = lazyds.materialize(parent.assign(y=parent.id * factor), name="n", **remote)
+    assert sum(name.startswith("c.") for name in uploaded) == 2
+    assert [each.state for each in lazyds.caches(**remote)].count("superseded") == 1
+    flags = "--cache-dir", remote["cache_dir"], "--storage-options"
+    flags = *flags, json.dumps(remote["storage_options"])
+    assert main(["rm", parent.encoding["source"], *flags]) == main(["prune", *flags]) == 0
+    assert [each.location for each in lazyds.caches(**remote)] == [child.encoding["source"]]
+    assert child.x.values[:, 0].tolist() == (child.y.values // 3).tolist() == list(range(100))
+    assert main(["rm", "n", *flags]) == 0 and not fs.find(remote["cache_dir"])

@@ -184,6 +184,18 @@ def test_a_damaged_parent_gives_no_child(parent, source, damage):
     assert_right(extended(lazyds.materialize(source, force=True, **SMALL)))
 
 
+@pytest.mark.parametrize("edit", [lambda ds: ds, lambda ds: ds * 2])
+@pytest.mark.parametrize("parts", [1, 2])
+def test_damage_after_a_read_does_not_pass_into_rows_that_are_written(parent, edit, parts):
+    view = edit(lazyds.select(lazyds.concat([parent] * parts), np.arange(0, 100 * parts, 2)))
+    view.compute()
+    with shard_files(parent, "x")[0].open("r+b") as file:
+        file.seek(34)
+        file.write(b"\xff")
+    with pytest.raises(lazyds.CacheError, match="CRC32C"):
+        lazyds.materialize(view)
+
+
 def test_damage_in_a_cache_that_is_not_read_costs_one_shard(source):
     first = extended(lazyds.open(source))
     flip_byte(shard_files(first, "x")[1], 9)
