@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import platformdirs
 
@@ -37,6 +37,7 @@ class Workspace:
         root: The local folder that holds the stages.
         seen: Each file handed out or identified so far, by path.
         witnessed: The states given to `witness`.
+        findings: What each source noted for its own review, by its `repr`.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class Workspace:
         self.seen: dict[str, LocalFile] = {}
         self._session = FetchSession(self.root, storage_options, force_download)
         self.witnessed: dict[str, str] = {}
+        self.findings: dict[str, Any] = {}
         self._found: dict[str, list[File]] = {}
 
     @property
@@ -75,6 +77,12 @@ class Workspace:
         """A file's identity. A declared checksum is taken as it is; else it is hashed once."""
         self._watch_undeclared(file)
         return FetchChain(file, self._session).digest()
+
+    def state_of(self, file: File) -> object:
+        """A JSON value that changes with a file that was identified or fetched. It hashes none."""
+        if file.declared or is_url(file.location):
+            return [file.label, file.declared or self.digest(file).checksum]
+        return [file.label, self.seen[file.location].stamp]
 
     def fetch(self, file: File) -> LocalFile:
         """The file on this machine, unpacked, and checked against any declared checksum."""

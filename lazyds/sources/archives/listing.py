@@ -26,6 +26,7 @@ SUFFIXES = (
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm"),
 )
 _MOST_FOLDER_DEPTH = 256
+_UNREAD_EXAMPLES = 32
 SIDECARS = ("cls", "txt", "json")
 # A member's kind is IMAGE, or one more than its place among SIDECARS.
 IMAGE = 0
@@ -74,6 +75,7 @@ class Listing:
         packings: Each member's `Packing`, end to end, up to the last one that is in a zip.
         tars: The paths of the tars directly inside a listed folder, and `zips` of the zips.
         others: How many files are neither images nor sidecars, and `examples` some of them.
+        unread: The scope and name of the first such files, and of the first with each ending.
     """
 
     def __init__(self, wanted: MemberFilter) -> None:
@@ -91,6 +93,8 @@ class Listing:
         self.zips: list[str] = []
         self.others = 0
         self.examples: list[str] = []
+        self.unread: list[tuple[int, bytes]] = []
+        self._unread_endings: set[bytes] = set()
         self.report = Report()
         self._finished = 0
 
@@ -130,7 +134,7 @@ class Listing:
         for name, offset, size, packing in zip_members(reader, stop, label, unsure_names):
             kind = None if _HIDDEN.search(b"/" + name) else self._kind(name)
             if kind is None:
-                self._pass_over(scope.prefix, name)
+                self._pass_over(number, name)
             elif offset == tar.NO_DATA:
                 self.report.leave_out("link", scope.prefix + member_text(name))
             else:
@@ -182,7 +186,7 @@ class Listing:
                 inside = f"{label}/{printable(member_text(name))}"
                 self._add_tar(reader, offset, offset + size, inside, child, depth + 1, int)
             else:
-                self._pass_over(scope.prefix, name)
+                self._pass_over(number, name)
             if offset - reported > 1 << 24:
                 advance(offset - reported)
                 reported = offset
@@ -245,7 +249,7 @@ class Listing:
         else:
             if len(above) == 1 and ZIP_NAME.search(name):
                 self.zips.append(path)
-            self._pass_over("", name)
+            self._pass_over(0, name)
 
     def _kind(self, name: bytes) -> int | None:
         lowered = name.lower()
@@ -264,7 +268,8 @@ class Listing:
         self.scope_ids.append(scope)
         self.kinds.append(kind)
 
-    def _pass_over(self, prefix: str, name: bytes) -> None:
+    def _pass_over(self, scope: int, name: bytes) -> None:
+        prefix = self.scopes[scope].prefix
         self.others += 1
         if len(self.examples) < 3:
             self.examples.append(prefix + member_text(name))
@@ -274,6 +279,12 @@ class Listing:
             self.report.leave_out("archive", prefix + member_text(name))
         elif _UNREAD_IMAGE.search(name):
             self.report.leave_out("format", prefix + member_text(name))
+        elif len(self.unread) < 2 * _UNREAD_EXAMPLES:
+            base = name.rpartition(b"/")[2]
+            ending = base if base.startswith(b"metadata.") else base.rpartition(b".")[2]
+            if len(self.unread) < _UNREAD_EXAMPLES or ending not in self._unread_endings:
+                self.unread.append((scope, name))
+                self._unread_endings.add(ending)
 
 
 @contextmanager

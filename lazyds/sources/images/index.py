@@ -20,11 +20,12 @@ from lazyds.sources.archives.listing import IMAGE, Listing
 from lazyds.sources.archives.members import MemberIndex
 from lazyds.sources.archives.report import counted, some
 from lazyds.sources.archives.tar import member_text
+from lazyds.sources.images.passed_over import find_passed_over
 from lazyds.sources.images.sidecars import pair_sidecars
 from lazyds.storage.local import LocalFile
 
 # Raise this when what a stage holds changes, so that old ones are not read.
-VERSION = 2
+VERSION = 3
 _DIGITS = re.compile(r"\d+")
 
 
@@ -75,14 +76,16 @@ def _save(
     sidecars = pair_sidecars(listing, order)
     if labelling == "torchvision":
         classes, groups = _top_folders(listing, order)
-    elif labelling == "timm":
-        classes, groups = _nearest_folders(listing, order, stems=not sidecars)
+    elif labelling is not None:
+        whole = labelling == "path"
+        classes, groups = _nearest_folders(listing, order, stems=not sidecars, whole=whole)
     else:
         classes, groups = [], np.full(len(order), -1)
     facts = {
         "key": key,
         "classes": classes,
         "sidecars": list(sidecars),
+        "passed_over": find_passed_over(listing) if files else {},
         "report": asdict(listing.report),
     }
     index.save_listing(
@@ -134,15 +137,17 @@ def _top_folders(listing: Listing, order: Rows) -> tuple[list[str], Rows]:
     return list(places), np.array([places[top] for top in tops], np.int64)
 
 
-def _nearest_folders(listing: Listing, order: Rows, *, stems: bool) -> tuple[list[str], Rows]:
+def _nearest_folders(listing: Listing, order: Rows, *, stems: bool, whole: bool) -> tuple[list[str], Rows]:
     """timm's: the folder that an image is directly in, or else the stem of its tar.
 
     Tars whose images have sidecars are WebDataset shards, whose names say nothing of a class.
+    With `whole`, a folder goes by its path and not by its last name.
     """
     found: dict[str, int] = {}
     groups = np.empty(len(order), np.int64)
     for row, member in enumerate(order.data):
-        name = member_text(listing.name(member).rpartition(b"/")[0].rpartition(b"/")[2])
+        folder = listing.name(member).rpartition(b"/")[0]
+        name = member_text(folder if whole else folder.rpartition(b"/")[2])
         if not name and stems:
             name = listing.scopes[listing.scope_ids[member]].stem
         groups[row] = found.setdefault(name, len(found))

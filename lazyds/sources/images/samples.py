@@ -25,7 +25,6 @@ from lazyds.sources.tables.names import comparable
 from lazyds.sources.tables.numbers import NUMBER, whole_number
 from lazyds.storage.local import LocalFile
 
-_SHARD_NAME = re.compile(r"(.*\D)?0{4,}[01]")
 
 
 @dataclass(frozen=True)
@@ -68,8 +67,6 @@ def save_samples(
     class_to_index = None
     if classes.origin or classes.names:
         class_to_index, numbers = _number(classes, class_map, report, label)
-        if class_map is None and not classes.origin:
-            _report_doubtful(classes.names, index, report)
         unlabelled = np.flatnonzero(classes.places < 0)
         if len(unlabelled) and not decoding.skip:
             raise SourceError(
@@ -167,20 +164,6 @@ def _number(
             outside_class_map=dict(outside),
         )
     return class_map, numbers
-
-
-def _report_doubtful(names: list[str], index: MemberIndex, report: Report) -> None:
-    tars = (prefix.rstrip("/").rpartition("/")[2] for _, prefix in index.facts["scopes"])
-    if "" in names:
-        report.note(
-            "Some images lie beside the class folders. As in timm they form the class '', whose "
-            "number is 0. Move them, or leave them out with class_map=."
-        )
-    elif _SHARD_NAME.fullmatch(names[0]) and any(tar.startswith(names[0]) for tar in tars):
-        report.note(
-            f"The classes are {some(names)}, as in timm, but those look like the names of shards. "
-            "If they are, pass labelling=None."
-        )
 
 
 def _report_skipped(

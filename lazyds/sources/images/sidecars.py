@@ -32,11 +32,14 @@ def pair_sidecars(listing: Listing, images: Rows) -> dict[str, Rows]:
     return paired
 
 
-def _pair(listing: Listing, images: Rows, candidates: Rows) -> Iterator[int]:
-    """`a.1.jpg` takes `a.1.cls`, else `a.1.jpg.cls`, else `a.cls` as in WebDataset.
+def sidecar_stems(image: bytes) -> tuple[bytes, bytes, bytes]:
+    """`a.1.jpg` takes `a.1.cls`, else `a.1.jpg.cls`, else `a.cls` as in WebDataset."""
+    folder, slash, base = image.rpartition(b"/")
+    return image.rpartition(b".")[0], image, folder + slash + base.partition(b".")[0]
 
-    Copies of one name pair off in the order in which they are stored.
-    """
+
+def _pair(listing: Listing, images: Rows, candidates: Rows) -> Iterator[int]:
+    """Copies of one name pair off in the order in which they are stored."""
     first: dict[bytes, int] = {}
     following: dict[int, int] = {}
     for member in candidates[::-1].tolist():
@@ -47,9 +50,7 @@ def _pair(listing: Listing, images: Rows, candidates: Rows) -> Iterator[int]:
     taken: dict[bytes, int] = {}
     for image in images.data:
         name = listing.name(image)
-        folder, slash, base = name.rpartition(b"/")
-        stems = name.rpartition(b".")[0], name, folder + slash + base.partition(b".")[0]
-        member = next((first[stem] for stem in stems if stem in first), -1)
+        member = next((first[stem] for stem in sidecar_stems(name) if stem in first), -1)
         if member in following:
             member = taken[name] = (
                 following.get(taken[name], taken[name]) if name in taken else member

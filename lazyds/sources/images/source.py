@@ -13,7 +13,8 @@ from lazyds.fingerprint.released_names import released_fields
 from lazyds.imaging.decode import CHANNELS, MAX_PIXELS, ImageDecoder
 from lazyds.model.column import SliceView
 from lazyds.model.table import SAMPLE, Field, Ragged, Table
-from lazyds.source_protocol import Identity
+from lazyds.progress import printable
+from lazyds.source_protocol import Identity, Review
 from lazyds.sources.archives.inputs import Archives, Folder, locate
 from lazyds.sources.archives.listing import SUFFIXES, MemberFilter
 from lazyds.sources.archives.members import MemberIndex
@@ -28,6 +29,8 @@ from lazyds.sources.images.columns import (
 )
 from lazyds.sources.images.index import open_index
 from lazyds.sources.images.labels import Labels
+from lazyds.sources.images.passed_over import passed_over_doubts
+from lazyds.sources.images.review import findings_of, name_doubts
 from lazyds.sources.images.samples import save_samples
 from lazyds.sources.images.survey import DecodeOptions
 from lazyds.sources.options import (
@@ -40,12 +43,13 @@ from lazyds.sources.options import (
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.storage.checksums import SHA256, hash_file
 from lazyds.storage.local import LocalFile
+from lazyds.storage.urls import redact
 
 _BYTES = "image_byte"
 _CHOICES = {
     "on_error": ("raise", "skip"),
     "mode": tuple(CHANNELS),
-    "labelling": ("timm", "torchvision", None),
+    "labelling": ("timm", "torchvision", "path", None),
     # Any text is true, "False" too.
     "exif_orientation": (False, True),
     "sidecars": (False, True),
@@ -73,7 +77,8 @@ class Images:
             in `attrs["skipped"]`. The first opening then checks every image.
         mode: The colours that images are converted to.
         exif_orientation: Turn photographs upright as their EXIF data says.
-        labelling: Whose rules make classes and an order of folder names. `None` makes no classes.
+        labelling: Whose rules make classes and an order of folder names. `"path"` makes a
+            class of each folder's whole path, and `None` makes no classes.
         suffixes: The endings of the files that are images. By default, all the usual ones.
         sidecars: Read the `.cls`, `.txt` and `.json` files that are named after images.
         max_side: Without `size`, shrink and encode again each image whose longer side is above
@@ -91,7 +96,7 @@ class Images:
     on_error: Literal["raise", "skip"] = "raise"
     mode: Literal["RGB", "L", "RGBA"] = "RGB"
     exif_orientation: bool = False
-    labelling: Literal["timm", "torchvision"] | None = "timm"
+    labelling: Literal["timm", "torchvision", "path"] | None = "timm"
     suffixes: Sequence[str] | None = None
     sidecars: bool = True
     max_side: int | None = None
@@ -132,7 +137,10 @@ class Images:
             "sidecars": self.sidecars,
             "names": digest_json(list(inputs.names) if named else []),
         }
-        return Identity(inputs.name, inputs.digests(workspace), options=options)
+        digests = inputs.digests(workspace)
+        if repr(self) not in workspace.findings:
+            workspace.findings[repr(self)] = findings_of(workspace, inputs)
+        return Identity(inputs.name, digests, options=options)
 
     def read(self, workspace: Workspace) -> Table:
         inputs = self._locate(workspace)
@@ -140,6 +148,7 @@ class Images:
         class_map = self._class_map(workspace, inputs, report)
         labels = self._labels(workspace, inputs)
         index = open_index(workspace, inputs, self.labelling)
+        workspace.findings[repr(self)] = findings_of(workspace, inputs, index)
         key = [
             index.facts["key"],
             class_map,
@@ -154,6 +163,23 @@ class Images:
         if samples.facts["class_to_index"] is not None:
             attrs["class_to_index"] = dict(samples.facts["class_to_index"])
         return self._table(index, samples, attrs)
+
+    def _review(self, table: Table, workspace: Workspace) -> Review:
+        if (findings := workspace.findings.get(repr(self))) is None:
+            return Review()
+        path = repr(redact(self.path)) if isinstance(self.path, str) else "paths"
+        labelled = self.labels is not None
+        is_told = labelled or self.class_map is not None or self.labelling == "path"
+        doubts = name_doubts(
+            workspace,
+            table,
+            findings,
+            path,
+            doubt_masks=self.suffixes is None,
+            doubt_classes=not is_told and "cls" not in table.fields,
+        )
+        unread = passed_over_doubts(findings.passed_over, path, findings.label, labelled=labelled)
+        return Review([printable(f"{findings.label}: {each}") for each in (*doubts, *unread)])
 
     def _table(self, index: MemberIndex, samples: SavedIndex, attrs: dict[str, Any]) -> Table:
         ragged = {}
