@@ -20,7 +20,9 @@ _RUN = 4
 _ARCHIVES = re.compile(r"(?is).*\.(tar(\.\w+)?|t[gx]z|tbz2?|tzst|zip)/")
 _SPLIT = re.compile(r"(?i)(?:seg_)?(train|test|val)(?:ing|id|idation)?(?:[_-]?(?:set|data|\d{4}))?")
 _MASK_WORDS = r"masks?|seg|segs|segmentations?|segmentation(?:class|object)|gt|gtfine|trimaps?"
-_MASKS = re.compile(rf"(?i)(?:.*[_-])?({_MASK_WORDS}|labels?|annotations?|ground_?truth)(?:[_-].*)?")
+_MASKS = re.compile(
+    rf"(?i)(?:.*[_-])?({_MASK_WORDS}|labels?|annotations?|ground_?truth)(?:[_-].*)?"
+)
 _IMAGES = re.compile(r"(?i)(?:.*[_-])?((?:jpeg|png)?images?|imgs?|rgb|photos?)(?:[_-].*)?")
 _MASK_FILE = re.compile(rf"(?i)[._-]({_MASK_WORDS})\.(png|tiff?|gif|bmp)$")
 _CONTAINER = re.compile(r"(?i)data|dataset|all|files|jpe?g|png")

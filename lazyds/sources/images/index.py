@@ -137,7 +137,9 @@ def _top_folders(listing: Listing, order: Rows) -> tuple[list[str], Rows]:
     return list(places), np.array([places[top] for top in tops], np.int64)
 
 
-def _nearest_folders(listing: Listing, order: Rows, *, stems: bool, whole: bool) -> tuple[list[str], Rows]:
+def _nearest_folders(
+    listing: Listing, order: Rows, *, stems: bool, whole: bool
+) -> tuple[list[str], Rows]:
     """timm's: the folder that an image is directly in, or else the stem of its tar.
 
     Tars whose images have sidecars are WebDataset shards, whose names say nothing of a class.

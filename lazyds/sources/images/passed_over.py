@@ -29,8 +29,7 @@ def find_passed_over(listing: Listing) -> dict[str, Any]:
         return found
     for scope, name in listing.unread:
         if _TABLE.fullmatch(name):
-            holder = listing.scopes[scope]
-            found["table"] = [holder.prefix, member_text(name), holder.is_zip]
+            found["table"] = [listing.scopes[scope].prefix, member_text(name)]
             break
     sidecars = np.flatnonzero(np.asarray(listing.kinds) != IMAGE)[:_PROBED_SIDECARS].tolist()
     for scope, name in listing.unread + [(listing.scope_ids[n], listing.name(n)) for n in sidecars]:
@@ -82,7 +81,9 @@ def _is_sidecar(name: bytes, images: list[bytes]) -> bool:
     return is_paired and member_text(suffix.lower()) in SIDECARS
 
 
-def passed_over_doubts(found: dict[str, Any], path: str, root: str, *, labelled: bool) -> Iterator[str]:
+def passed_over_doubts(
+    found: dict[str, Any], path: str, root: str, *, labelled: bool
+) -> Iterator[str]:
     """The warnings for what `find_passed_over` gave.
 
     Args:
@@ -91,15 +92,14 @@ def passed_over_doubts(found: dict[str, Any], path: str, root: str, *, labelled:
         labelled: Whether `labels` was given, which may well be that table.
     """
     if "table" in found and not labelled:
-        prefix, name, is_zip = found["table"]
-        holder = f"{root}/{prefix}".rstrip("/")
-        place = f"{'zip' if is_zip else 'tar'}://{name}::{holder}"
-        if os.path.isdir(holder):
-            place = f"{holder}/{name}"
+        prefix, name = found["table"]
+        start, place = ("Add", f"{root}/{name}")
+        if prefix or not os.path.isdir(root):
+            start, place = "Extract it, and add", name
         yield (
-            f"{some([prefix + name])} is passed over. Add its columns with lazyds.join(lazyds.open("
-            f"lazyds.Images({path}, sidecars=False)), {place!r}, on='file_name'), or leave it out "
-            "with sidecars=False."
+            f"{some([prefix + name])} is passed over. {start} its columns with lazyds.join("
+            f"lazyds.open(lazyds.Images({path}, sidecars=False)), {place!r}, on='file_name'), or "
+            "leave it out with sidecars=False."
         )
     if sample := found.get("sample"):
         first, *others = sample["endings"]

@@ -4,7 +4,6 @@ In sample order it holds `members`, `edges` (where each image's bytes begin, wer
 end), `label`, an array for each kind of sidecar, and `shrunk` where `max_side` is set.
 """
 
-import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -24,7 +23,6 @@ from lazyds.sources.saved_index import SavedIndex
 from lazyds.sources.tables.names import comparable
 from lazyds.sources.tables.numbers import NUMBER, whole_number
 from lazyds.storage.local import LocalFile
-
 
 
 @dataclass(frozen=True)

@@ -108,7 +108,9 @@ def test_labelling_by_path(tmp_path, container):
 
 
 def test_the_advice_for_splits(tmp_path):
-    ds, (message,) = told(lazyds.open, write_zip(tmp_path / "a.zip", files("val/a.png train/a.png")))
+    ds, (message,) = told(
+        lazyds.open, write_zip(tmp_path / "a.zip", files("val/a.png train/a.png"))
+    )
     call = re.search(r"lazyds\.select\(.*\)", message)[0]
     assert names_of(eval(call, {"lazyds": lazyds, "ds": ds})) == ["train/a.png"]
 
@@ -133,7 +135,7 @@ def test_the_advised_samples_read_it(tmp_path, container, names, fields):
 
 
 @each_container
-def test_the_advised_join_reads_metadata(tmp_path, container):
+def test_the_advised_join_reads_metadata(tmp_path, monkeypatch, container):
     rows = [json.dumps({"file_name": f"{n}.png", "age": 30 + n}) for n in (1, 0)]
     members = files("0.png 1.png") | {"metadata.jsonl": "\n".join(rows).encode()}
     path = WRITERS[container](tmp_path / container, members)
@@ -141,6 +143,8 @@ def test_the_advised_join_reads_metadata(tmp_path, container):
     assert told(lazyds.materialize, path)[1] == [message]
     # Caches of what is derived from it have these attrs in their keys.
     assert "left_out" not in ds.attrs
+    if "Extract it" in message:
+        monkeypatch.chdir(write_folder(tmp_path / "extracted", members))
     assert advised(message, "join")["age"].values.tolist() == [30, 31]
 
 
@@ -156,4 +160,7 @@ def test_a_large_set_is_probed_once(tmp_path, monkeypatch):
 
 def test_loveda(shared_data):
     _, (message,) = told(lazyds.open, shared_data / "zips/loveda_train.zip")
-    assert names_of(lazyds.open(advised(message, "Samples"))) == ["Train/Rural/01", "Train/Urban/01"]
+    assert names_of(lazyds.open(advised(message, "Samples"))) == [
+        "Train/Rural/01",
+        "Train/Urban/01",
+    ]
