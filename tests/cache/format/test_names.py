@@ -4,6 +4,7 @@ import sys
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 
@@ -52,6 +53,8 @@ def test_names_that_windows_refuses(monkeypatch):
 @pytest.mark.parametrize("chunked", [False, True])
 @pytest.mark.parametrize("dtype", [object, str])
 def test_text_with_a_lone_surrogate(dtype, chunked):
-    ds = xr.Dataset({"t": ("sample", np.array(["fine", "caf\udce9"], dtype))})
-    with pytest.raises(lazyds.DatasetError, match=r"'t'.*surrogate.*caf\\udce9"):
-        lazyds.materialize(ds.chunk(sample=1) if chunked else ds)
+    # Where pandas keeps text in Arrow, xarray cannot even make this dataset.
+    with pd.option_context("mode.string_storage", "python"):
+        ds = xr.Dataset({"t": ("sample", np.array(["fine", "caf\udce9"], dtype))})
+        with pytest.raises(lazyds.DatasetError, match=r"'t'.*surrogate.*caf\\udce9"):
+            lazyds.materialize(ds.chunk(sample=1) if chunked else ds)
