@@ -78,12 +78,6 @@ class Workspace:
         self._watch_undeclared(file)
         return FetchChain(file, self._session).digest()
 
-    def state_of(self, file: File) -> object:
-        """A JSON value that changes with a file that was identified or fetched. It hashes none."""
-        if file.declared or is_url(file.location):
-            return [file.label, file.declared or self.digest(file).checksum]
-        return [file.label, self.seen[file.location].stamp]
-
     def fetch(self, file: File) -> LocalFile:
         """The file on this machine, unpacked, and checked against any declared checksum."""
         self._watch_undeclared(file)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+from lazyds.fetch.locate import File
 from lazyds.fetch.workspace import Workspace
 from lazyds.model.table import Table
 from lazyds.sources.archives.inputs import Archives, Folder
@@ -11,6 +12,7 @@ from lazyds.sources.archives.members import MemberIndex
 from lazyds.sources.images.doubts import PROBED_NAMES, mask_files, probed_rows, wrong_classes
 from lazyds.sources.images.index import VERSION
 from lazyds.sources.images.passed_over import find_passed_over
+from lazyds.storage.urls import is_url
 
 
 class Findings(NamedTuple):
@@ -32,12 +34,19 @@ def findings_of(
 ) -> Findings:
     if isinstance(inputs, Folder):
         return Findings(inputs.name, inputs.label, inputs.state(), find_passed_over(inputs.listing))
-    state = [VERSION, inputs.listing.wanted, list(map(workspace.state_of, inputs.files))]
+    state = [VERSION, inputs.listing.wanted, [_state(workspace, each) for each in inputs.files]]
     where = "passed-over", inputs.name, state
     found: Any = index.facts["passed_over"] if index else workspace.recall(*where)
     if index and found:
         workspace.remember(*where, lambda: found)
     return Findings(inputs.name, inputs.label, state, found or {})
+
+
+def _state(workspace: Workspace, file: File) -> object:
+    """What changes with a file that was identified or fetched. It takes no hashing."""
+    if file.declared or is_url(file.location):
+        return [file.label, workspace.digest(file).checksum]
+    return [file.label, workspace.seen[file.location].stamp]
 
 
 def name_doubts(
