@@ -17,7 +17,7 @@ from lazyds.model.runs import Rows, offsets_of
 from lazyds.sources.archives.members import MemberIndex
 from lazyds.sources.archives.report import Report, counted, some
 from lazyds.sources.images.labels import Labels, classes_from
-from lazyds.sources.images.sidecars import texts_of
+from lazyds.sources.images.sidecars import readable_texts, texts_of
 from lazyds.sources.images.survey import DecodeOptions, survey
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.sources.tables.names import comparable
@@ -55,7 +55,8 @@ def save_samples(
     classes = _Classes(index.facts["classes"], index["groups"])
     if "cls" in arrays:
         batches = np.array_split(arrays["cls"], 1 + len(order) // 65536)
-        texts = (text.strip() for batch in batches for text in texts_of(index, batch))
+        read = readable_texts if decoding.skip else texts_of
+        texts = (text.strip() for batch in batches for text in read(index, batch))
         classes = _factored(texts, "a .cls file")
     numbered = classes.numbers is not None and "cls" in arrays
     if classes.numbers is not None:

@@ -11,6 +11,7 @@ from lazyds.sources.archives.listing import SIDECARS, Listing
 from lazyds.sources.archives.members import MemberIndex
 from lazyds.sources.archives.report import some
 from lazyds.sources.archives.tar import member_text
+from lazyds.sources.archives.zip_reading import BadMemberError
 
 
 def pair_sidecars(listing: Listing, images: Rows) -> dict[str, Rows]:
@@ -80,6 +81,16 @@ def texts_of(index: MemberIndex, members: Rows) -> list[str]:
                 f"{error.start}). Save it as UTF-8, or leave sidecars out with sidecars=False."
             ) from None
     return texts
+
+
+def readable_texts(index: MemberIndex, members: Rows) -> list[str]:
+    """`texts_of`, but a sidecar that is damaged or no text says nothing."""
+    try:
+        return texts_of(index, members)
+    except (BadMemberError, BadSidecarError):
+        if len(members) == 1:
+            return [""]
+    return [text for half in np.array_split(members, 2) for text in readable_texts(index, half)]
 
 
 class BadSidecarError(SourceError):

@@ -199,6 +199,16 @@ def test_a_bad_member_is_named_or_skipped(tmp_path, cache_dir, how, cause):
     assert contents_of(ds) == {name: FILES[name] for name in FILES if name != "cat/2.png"}
 
 
+@pytest.mark.parametrize("kind", ["cls", "txt"])
+def test_a_bad_sidecar_follows_on_error(tmp_path, kind):
+    members = pictures(["a.png", "b.png"]) | {f"a.{kind}": b"12345", f"b.{kind}": b"67890"}
+    (path := tmp_path / "a.zip").write_bytes(zip_bytes(members).replace(b"12345", b"12346"))
+    with pytest.raises(lazyds.SourceError, match=rf"a\.{kind} in .*CRC"):
+        lazyds.materialize(path)
+    with pytest.warns(lazyds.LazydsWarning, match=r"Skipped.*a\.png"):
+        assert names_of(opened(path, on_error="skip")) == ["b.png"]
+
+
 def test_a_part_of_a_member_is_checked_too(tmp_path):
     (tmp_path / "a.zip").write_bytes(spoilt("bit"))
     ds = opened(tmp_path / "a.zip")
