@@ -9,6 +9,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from lazyds.imaging.decode import ImageBytes, explained, load_image, upright_turn
+from lazyds.imaging.png import palette_indices
 from lazyds.model.column import Array
 
 # The attrs of a ragged byte variable that holds masks' files, and of masks as (sample, y, x).
@@ -30,6 +31,8 @@ def decode_mask(data: ImageBytes, *, name: str = "a mask", exif_orientation: boo
     Raises:
         SourceError: It does not decode, or holds colours or fractions. The message calls it `name`.
     """
+    if not exif_orientation and (indices := palette_indices(data)) is not None:
+        return indices
     with explained(name, data):
         image = load_image(data)
         turn = upright_turn(image) if exif_orientation else None
