@@ -9,6 +9,8 @@ with serve(folder) as server:
 import contextlib
 import email.utils
 import re
+import socket
+import ssl
 import threading
 import time
 from collections import deque
@@ -24,6 +26,7 @@ class Fault:
     """What goes wrong with one response. The default is nothing."""
 
     status: int | None = None  # answer with this and no body
+    headers: dict | None = None  # and with these
     hang_up: bool = False  # close the connection without an answer
     cut_after: int | None = None  # drop the connection after this many bytes of the body
     stall_after: int | None = None  # send this many bytes, then wait for `Server.release`
@@ -57,6 +60,8 @@ class Server(ThreadingHTTPServer):
         head: Whether HEAD is allowed. Signed URLs allow GET alone.
         redirects: From a path such as `/old.h5` to the location that it redirects to.
         authorization: The `Authorization` header to insist on.
+        denies_missing: Whether all that is no file gets 403, as from a bucket that is not listed.
+        connections: Each connection so far.
         always: A fault for every request, HEAD too.
         stalled: Set once a response has stalled.
         release: Set it to let stalled responses go on.
@@ -65,17 +70,19 @@ class Server(ThreadingHTTPServer):
     daemon_threads = True
     request_queue_size = 256
 
-    def __init__(self, folder, latency=0.0):
+    def __init__(self, folder, latency=0.0, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.latency = Path(folder), latency
         self.requests, self.faults, self.redirects = [], deque(), {}
+        self.tls, self.connections, self.denies_missing = tls, [], False
         self.ranges = self.if_range = self.lengths = self.head = True
         self.validators = ("ETag", "Last-Modified")
         self.authorization = self.always = None
         self.stalled, self.release = threading.Event(), threading.Event()
 
     def url(self, name=""):
-        return f"http://127.0.0.1:{self.server_port}/{quote(name, safe='/*')}"
+        scheme = "https" if self.tls else "http"
+        return f"{scheme}://127.0.0.1:{self.server_port}/{quote(name, safe='/*')}"
 
     def fail(self, *faults):
         """Spoil the next GET requests for files, one fault each."""
@@ -86,15 +93,26 @@ class Server(ThreadingHTTPServer):
         return [request for request in self.requests if request.method == "GET"]
 
     def stop(self):
-        """Go offline: new connections are refused."""
+        """Go offline: open connections end, and new ones are refused."""
         self.release.set()
         self.shutdown()
         self.server_close()
+        for connection in list(self.connections):
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def get_request(self):
+        connection, address = super().get_request()
+        if self.tls:
+            connection = self.tls.wrap_socket(connection, True, do_handshake_on_connect=False)
+        self.connections.append(connection)
+        return connection, address
 
 
 @contextlib.contextmanager
-def serve(folder, latency=0.0):
-    server = Server(folder, latency)
+def serve(folder, latency=0.0, tls=None):
+    """`tls` is the `ssl.SSLContext` of a server that speaks HTTPS."""
+    server = Server(folder, latency, tls)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     try:
         yield server
@@ -107,7 +125,7 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def handle(self):
-        with contextlib.suppress(ConnectionError):
+        with contextlib.suppress(ConnectionError, ssl.SSLError):
             super().handle()
 
     def log_message(self, format, *args):
@@ -126,13 +144,15 @@ class _Handler(BaseHTTPRequestHandler):
         if fault.hang_up:
             self.close_connection = True
         elif fault.status:
-            self.reply(fault.status)
+            self.reply(fault.status, fault.headers)
         elif server.authorization not in (None, self.headers["Authorization"]):
             self.reply(401)
         elif self.command == "HEAD" and not server.head:
             self.reply(403)
         elif self.entry.path in server.redirects:
             self.reply(302, {"Location": server.redirects[self.entry.path]})
+        elif server.denies_missing and not path.is_file():
+            self.reply(403)
         elif ".." in path.parts or not path.exists():
             self.reply(404)
         elif path.is_dir():

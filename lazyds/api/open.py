@@ -31,7 +31,7 @@ from lazyds.sources.hdf5.names import paths_by_name
 from lazyds.sources.zarr.source import Zarr
 from lazyds.storage.remote import open_store
 from lazyds.storage.stages import MARKER
-from lazyds.storage.store import Store
+from lazyds.storage.store import AccessDeniedError, Store
 from lazyds.storage.urls import PathLike, StorageOptions, is_url, normalize
 from lazyds.threads import cached_property
 
@@ -153,13 +153,13 @@ def find_build(path: PathLike, options: StorageOptions = None) -> FinishedBuild 
     store = open_store(location, options)
     try:
         return FinishedBuild(store)
+    except (FileNotFoundError, AccessDeniedError):
+        if found := CacheEntry(store).current():
+            return found
     except CacheError:
         if _is_foreign(store):
             return None
         raise
-    except FileNotFoundError:
-        if found := CacheEntry(store).current():
-            return found
     marks = (f"{folder}/{name}" for folder in (".", "..") for name in (MARKER, POINTER))
     if not is_url(location) and any(os.path.exists(f"{location}/{mark}") for mark in marks):
         raise CacheError(
@@ -214,8 +214,8 @@ def open_build(
 ) -> xr.Dataset:
     """A build as a dataset, whose `encoding["source"]` says where it is."""
     shard_copies = None
-    if shard_cache and is_url(stored.store.location):
-        limit = parse_bytes(shard_cache)
+    if is_url(stored.store.location):
+        limit = parse_bytes(shard_cache) if shard_cache else None
         shard_copies = ShardCopies(workspace.root, stored.record["name"], stored.store, limit)
     ds = _dataset(stored.table(shard_copies), chunks)
     ds.encoding["source"] = stored.store.location

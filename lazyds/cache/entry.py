@@ -12,7 +12,7 @@ from typing import Any
 from lazyds.cache.format.metadata import FORMAT, METADATA
 from lazyds.cache.read.finished_build import FinishedBuild
 from lazyds.digests import digest_json
-from lazyds.storage.store import Store, write
+from lazyds.storage.store import AccessDeniedError, Store, write
 from lazyds.storage.urls import slug
 from lazyds.threads import cached_property
 
@@ -62,7 +62,7 @@ class CacheEntry:
         try:
             build = json.loads(self.store.read(POINTER))["build"]
             return str(build) if BUILD_ID.fullmatch(build) else None
-        except (FileNotFoundError, KeyError, TypeError, ValueError):
+        except (FileNotFoundError, AccessDeniedError, KeyError, TypeError, ValueError):
             return None
 
     def current(self) -> FinishedBuild | None:

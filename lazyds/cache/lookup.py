@@ -1,5 +1,6 @@
 """Deciding between a hit and a build."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from lazyds.fingerprint.foreign.inputs import ForeignInputs
 from lazyds.model.table import Table
 from lazyds.progress import log
 from lazyds.storage.stages import working_in
-from lazyds.storage.store import Store
+from lazyds.storage.store import AccessDeniedError, Store
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,8 @@ def look_up(root: Store, recipe: Recipe) -> tuple[FinishedBuild | None, str]:
         return None, why_missing(root, recipe)
     if found.record["key"] != recipe.key:
         return None, "its folder holds another dataset's build"
-    # A web server need not list its folders. Reads there still raise on a missing shard.
-    if not root.location.startswith("http") and (missing := found.missing_shards()):
-        return None, f"its shard {missing[0]} is missing"
+    # A server need not list its folders. Reads there still raise on a missing shard.
+    with contextlib.suppress(AccessDeniedError):
+        if not root.location.startswith("http") and (missing := found.missing_shards()):
+            return None, f"its shard {missing[0]} is missing"
     return found, "source, keys and options are unchanged"

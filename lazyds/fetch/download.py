@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from lazyds.digests import digest_json
 from lazyds.errors import CacheError, SourceError
-from lazyds.fetch.origins import Response, open_url
 from lazyds.progress import format_bytes, log, progress
 from lazyds.storage.checksums import BLOCK_BYTES, Hasher, hash_file
 from lazyds.storage.local import LocalFile
+from lazyds.storage.origins import Response, open_url
 from lazyds.storage.retry import Interrupted, retrying
 from lazyds.storage.store import sync_file
 from lazyds.storage.urls import StorageOptions, redact

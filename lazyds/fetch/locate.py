@@ -11,10 +11,9 @@ from urllib.parse import unquote
 
 from lazyds.errors import MissingFileError, SourceError
 from lazyds.fetch.braces import brace_ranges, expand_braces, is_on_server
-from lazyds.fetch.origins import is_http
 from lazyds.fetch.patterns import Pattern
 from lazyds.storage import checksums
-from lazyds.storage.urls import PathLike, StorageOptions, is_url, normalize, redact
+from lazyds.storage.urls import PathLike, StorageOptions, is_http, is_url, normalize, redact
 
 Paths: TypeAlias = PathLike | Sequence[PathLike]
 Checksums: TypeAlias = str | Mapping[str, str] | None

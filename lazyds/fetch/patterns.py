@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import Self
 from urllib.parse import quote, unquote
 
-from lazyds.fetch.origins import explained, file_system, is_http, own_options
+from lazyds.storage.failures import explained
+from lazyds.storage.file_systems import fresh_file_system
 from lazyds.storage.retry import retrying
-from lazyds.storage.urls import StorageOptions, is_url, redact
+from lazyds.storage.urls import StorageOptions, is_http, is_url, own_options, redact
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,7 +69,7 @@ class Pattern:
 
         def listing() -> list[str]:
             with explained(url, options):
-                system, path = file_system(url, own_options(url, options))
+                system, path = fresh_file_system(url, own_options(url, options))
                 inside = len(path) - len(pattern)
                 found = system.glob(path, detail=True).items()
                 return [name[inside:] for name, info in found if info["type"] != "directory"]

@@ -18,6 +18,7 @@ from collections.abc import Iterator
 import psutil
 
 from lazyds.digests import digest_json
+from lazyds.errors import CacheError
 from lazyds.progress import logger, printable
 from lazyds.storage.store import Store
 
@@ -53,7 +54,7 @@ def lease(folder: Store, work: str) -> Iterator[None]:
         done.set()
         if heartbeat.is_alive():
             heartbeat.join()
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, CacheError):
             folder.remove(name)
 
 
@@ -86,7 +87,7 @@ def _acquire(folder: Store, name: str, work: str) -> None:
 
 def _beat(folder: Store, name: str, done: threading.Event) -> None:
     while not done.wait(HEARTBEAT_SECONDS):
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, CacheError):
             folder.touch(name)
 
 

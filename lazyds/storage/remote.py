@@ -1,21 +1,28 @@
-"""A `Store` on an object store or a web server, through fsspec."""
+"""A `Store` on an object store or a web server."""
 
 import contextlib
 import datetime
+import errno
 import io
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeVar
+from urllib.parse import quote, unquote
 
 import fsspec
 
 from lazyds.errors import CacheError, SourceError
+from lazyds.storage.failures import Failure
 from lazyds.storage.file_systems import open_file_system
-from lazyds.storage.retry import Interrupted, is_transient, retrying
-from lazyds.storage.store import FileInfo, LocalStore, Store, Write
-from lazyds.storage.urls import StorageOptions, is_url, options_for, redact
+from lazyds.storage.range_requests import RangeRequests, RangesIgnoredError, Request, web_client
+from lazyds.storage.retry import Interrupted, retrying
+from lazyds.storage.store import AccessDeniedError, FileInfo, LocalStore, Store, Write
+from lazyds.storage.urls import StorageOptions, is_http, is_url, options_for, redact
 
-_CONCURRENT_REQUESTS = 32
 T = TypeVar("T")
+
+
+class _UnsupportedError(CacheError):
+    """A store does not know a kind of request."""
 
 
 def open_store(location: str, options: StorageOptions = None) -> Store:
@@ -27,7 +34,7 @@ class RemoteStore:
     """Each request is retried. It keeps no connection, so that it survives a fork."""
 
     def __init__(self, url: str, options: StorageOptions = None) -> None:
-        base, mark, query = url.partition("?") if url.startswith("http") else (url, "", "")
+        base, mark, query = url.partition("#")[0].partition("?") if is_http(url) else (url, "", "")
         # A query, such as a token for a whole container, belongs at the end of every file's URL.
         self._base, self._query = base.rstrip("/"), mark + query
         self._options = options_for(url, options)
@@ -48,58 +55,53 @@ class RemoteStore:
         return type(self)(self._base.rpartition("/")[0] + self._query, self._options)
 
     def read(self, name: str) -> bytes:
-        return self._call(lambda fs: bytes(fs.cat_file(self._url(name))), name)
+        def fetch() -> bytes:
+            if client := web_client(self._base, self._options):
+                return client.read(self._url(name))
+            return bytes(self._system().cat_file(self._url(name)))
+
+        return self._retried(fetch, lambda: name)
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
-        pieces: dict[int, bytes] = {}
+        """Raises `RangesIgnoredError` rather than fetch a large file for a part of it."""
+        urls = {name: self._url(name) for name in {name for name, _, _ in ranges}}
+        requests = [Request(urls[name], start, stop) for name, start, stop in ranges]
+        batch = RangeRequests(self._base, self._system_options, requests)
 
-        def fetch_missing(fs: Any) -> None:
-            missing = [index for index in range(len(ranges)) if index not in pieces]
-            names, starts, stops = zip(*(ranges[index] for index in missing), strict=True)
-            limit = {"batch_size": _CONCURRENT_REQUESTS} if fs.async_impl else {}
-            urls = [self._url(name) for name in names]
-            results = fs.cat_ranges(urls, list(starts), list(stops), on_error="return", **limit)
-            failures = []
-            for index, result in zip(missing, results, strict=True):
-                name, start, stop = ranges[index]
-                if isinstance(result, Exception):
-                    gone = isinstance(result, FileNotFoundError)
-                    failures.append(FileNotFoundError(2, "No such file", name) if gone else result)
-                else:
-                    # A server that ignores ranges sends the whole file.
-                    pieces[index] = result[start:stop] if len(result) > stop - start else result
-            if failures:
-                raise failures[0]
+        def failed() -> str:
+            return ranges[requests.index(batch.failed) if batch.failed else 0][0]
 
-        if ranges:
-            self._call(fetch_missing, ranges[0][0])
-        return [pieces[index] for index in range(len(ranges))]
+        return self._retried(batch.attempt, failed, lambda: len(batch.pieces)) if ranges else []
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Write]:
         # An object appears only when its upload is complete, and one call is simple to retry.
         buffer = io.BytesIO()
         yield buffer.write
-        self._call(lambda fs: fs.pipe_file(self._url(name), buffer.getvalue()), name)
+        self._put(name, buffer.getvalue())
 
     def create(self, name: str, content: bytes) -> bool:
         try:
-            self._call(lambda fs: fs.pipe_file(self._url(name), content, mode="create"), name)
+            self._put(name, content, mode="create")
         except FileExistsError:
             # A retry finds the file there if only the first answer was lost.
             return self.read(name) == content
+        except _UnsupportedError:
+            # Without a conditional PUT, the last of two racing writers wins.
+            with contextlib.suppress(FileNotFoundError, AccessDeniedError):
+                return self.read(name) == content
+            self._put(name, content)
         return True
 
     def touch(self, name: str) -> None:
-        self._call(lambda fs: fs.pipe_file(self._url(name), b""), name)
+        self._put(name, b"")
 
     def names(self) -> list[str]:
-        return sorted(info["name"].rstrip("/").rpartition("/")[2] for info in self._list())
+        return sorted(name for name, _ in self._list())
 
     def files(self, *, recursive: bool = True) -> dict[str, FileInfo]:
         found = {}
-        for info in self._list():
-            name = info["name"].rstrip("/").rpartition("/")[2]
+        for name, info in self._list():
             if info["type"] == "file":
                 found[name] = FileInfo(info["size"] or 0, _modified(info))
             elif recursive:
@@ -127,49 +129,86 @@ class RemoteStore:
         return None
 
     def _url(self, name: str) -> str:
-        return f"{self._base}/{name}{self._query}"
+        return f"{self._base}/{quote(name) if is_http(self._base) else name}{self._query}"
 
-    def _list(self) -> list[dict[str, Any]]:
+    @property
+    def _system_options(self) -> dict[str, Any]:
+        # fsspec keeps one client for each process. Listings must show others' work.
+        return {**self._options, "use_listings_cache": False}
+
+    def _system(self) -> Any:
+        return open_file_system(self._base, self._system_options)[0]
+
+    def _put(self, name: str, content: bytes, **mode: str) -> None:
+        try:
+            self._call(lambda fs: fs.pipe_file(self._url(name), content, **mode), name)
+        except FileNotFoundError as error:
+            raise CacheError(
+                f"Cannot write to {self.location}: {error.strerror}. Check the URL, and that its "
+                "bucket or folder exists."
+            ) from None
+
+    def _list(self) -> list[tuple[str, dict[str, Any]]]:
+        """The name of each file and folder, and what the store says of it."""
+
         def listing(fs: Any) -> list[dict[str, Any]]:
             own = fsspec.core.strip_protocol(self._base).rstrip("/")
             infos = fs.ls(self._base + self._query, detail=True)
             return [info for info in infos if info["name"].rstrip("/") != own]
 
         try:
-            return self._call(listing, "")
+            infos = self._call(listing, "")
         except FileNotFoundError:
             return []
+        names = (info["name"].rstrip("/").rpartition("/")[2] for info in infos)
+        return list(zip(map(unquote, names) if is_http(self._base) else names, infos, strict=True))
 
     def _call(self, action: Callable[[Any], T], name: str) -> T:
-        where = f"{self.location}/{name}"
-        remedy = "Check the URL, the network, and the credentials in storage_options."
+        return self._retried(lambda: action(self._system()), lambda: name)
+
+    def _retried(
+        self,
+        action: Callable[[], T],
+        name: Callable[[], str],
+        reached: Callable[[], int] = lambda: 0,
+    ) -> T:
+        """Do something by the rules for retries. `name` gives the file that it last failed at."""
 
         def attempt() -> T:
             try:
-                # fsspec keeps one client for each process. Listings must show others' work.
-                options = {**self._options, "use_listings_cache": False}
-                return action(open_file_system(self._base, options)[0])
-            except FileExistsError:
-                raise FileExistsError(where) from None
-            except FileNotFoundError as error:
-                raise FileNotFoundError(2, "No such file", error.filename or name) from None
-            except ImportError as error:
-                raise CacheError(
-                    f"{self.location} needs a package that is not installed ({error}). lazyds's "
-                    "`remote` extra has those for HTTP and S3."
-                ) from None
+                return action()
+            except (Interrupted, RangesIgnoredError):
+                raise
             except Exception as error:
-                # Neither the text nor the traceback is passed on: both may quote a signed URL.
-                status = getattr(error, "status", None)
-                cause = type(error).__name__ + (f", status {status}" if status else "")
-                if is_transient(error):
-                    raise Interrupted(cause) from None
-                raise CacheError(f"A request for {where} failed ({cause}). {remedy}") from None
+                # Not chained: the traceback may quote a signed URL.
+                raise self._translated(error, name()) from None
 
+        remedy = "Check the URL, the network, and the credentials in storage_options."
         try:
-            return retrying(attempt, f"reach {where}", remedy)
+            return retrying(attempt, f"reach {self.location}/{name()}", remedy, reached)
         except SourceError as error:
             raise CacheError(str(error)) from None
+
+    def _translated(self, error: Exception, name: str) -> Exception:
+        failure = Failure.of(error, self._base + self._query, self._options)
+        where = f"{self.location}/{name}"
+        if isinstance(error, FileExistsError) or failure.status == 412:
+            return FileExistsError(where)
+        if failure.is_missing:
+            return FileNotFoundError(errno.ENOENT, failure.cause, name)
+        if isinstance(error, ImportError):
+            return CacheError(
+                f"{self.location} needs a package that is not installed ({error}). lazyds's "
+                "`remote` extra has those for S3, and for listing a web server's folders."
+            )
+        if failure.may_pass:
+            return failure.interruption()
+        kind = CacheError
+        if failure.is_unsupported:
+            kind = _UnsupportedError
+        elif failure.may_hide_absence:
+            kind = AccessDeniedError
+        return kind(f"A request for {where} failed: {failure.cause}. {failure.remedy}")
 
 
 def _modified(info: dict[str, Any]) -> float:

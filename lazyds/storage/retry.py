@@ -5,44 +5,60 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from lazyds.errors import LazydsError, SourceError
-from lazyds.progress import log
+from lazyds.errors import SourceError
+from lazyds.progress import log, logger, printable
 
 # The waits between tries. A try that gets further than any before starts them afresh.
 PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
+# Further waits for a server that limits its rate, in multiples of the last of those. Together
+# they outlast five minutes, which is the window in which Hugging Face counts requests.
+_RATE_LIMITED_PAUSES = (2, 4, 8, 8, 8, 16, 16, 16)
+# A server that asks for more patience than this, in all, is given up at once.
+MOST_TOLD_SECONDS = 3600.0
+_ANNOUNCED_SECONDS = 10.0
 T = TypeVar("T")
 
 
 class Interrupted(Exception):
-    """A failure that may pass. Its message holds no credential."""
+    """A failure that may pass. Its message holds no credential.
 
-
-def is_transient(error: BaseException) -> bool:
-    """Whether another try could end differently.
-
-    Each client library has its own errors for a dropped connection, so this lists the lasting ones.
+    Attributes:
+        rate_limited: Whether the server said that it gets too many requests.
+        told: The seconds that it asked to be left alone for, or 0.
     """
-    status = getattr(error, "status", None)
-    if isinstance(status, int) and 400 <= status < 500:
-        return status in (408, 429)
-    lasting = (FileNotFoundError, FileExistsError, PermissionError, NotImplementedError)
-    mistakes = (LazydsError, ImportError, TypeError, ValueError)
-    return isinstance(error, Exception) and not isinstance(error, lasting + mistakes)
+
+    def __init__(self, cause: str, rate_limited: bool = False, told: float = 0.0) -> None:
+        super().__init__(cause)
+        self.rate_limited, self.told = rate_limited, told
 
 
 def retrying(
     action: Callable[[], T], what: str, remedy: str, reached: Callable[[], int] = lambda: 0
 ) -> T:
     """Try again while `action` is `Interrupted`, and for as long as what `reached` gives grows."""
-    pauses, mark = list(PAUSES), reached()
+    tries, told, mark = 0, 0.0, reached()
     while True:
         try:
             return action()
         except Interrupted as error:
             if reached() > mark:
-                pauses, mark = list(PAUSES), reached()
-            if not pauses:
+                tries, told, mark = 0, 0.0, reached()
+            pauses = list(PAUSES)
+            if error.rate_limited and PAUSES:
+                pauses += [PAUSES[-1] * times for times in _RATE_LIMITED_PAUSES]
+            if tries >= len(pauses):
                 raise SourceError(f"Cannot {what}: {error}. {remedy}") from None
-            log(f"Could not {what} ({error}); trying again")
-        # Not the global generator: ranks seed that alike, and users expect it left alone.
-        time.sleep(pauses.pop(0) * random.SystemRandom().uniform(0.5, 1))
+            if (told := told + error.told) > MOST_TOLD_SECONDS:
+                raise SourceError(
+                    f"Cannot {what}: {error}, and asks to wait {error.told:.0f} s. Try again then."
+                ) from None
+            # Not the global generator: ranks seed that alike, and users expect it left alone.
+            jitter = random.SystemRandom().uniform(0.5, 1)
+            pause = error.told + jitter * (PAUSES[0] if error.told else pauses[tries])
+            message = f"Could not {what} ({error}); trying again"
+            if pause > _ANNOUNCED_SECONDS:
+                logger.warning("lazyds: %s in %.0f s", printable(message), pause)
+            else:
+                log(message)
+        time.sleep(pause)
+        tries += 1

@@ -8,8 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self, TypeAlias
 
+from lazyds.errors import CacheError
+
 Write: TypeAlias = Callable[[bytes | memoryview], object]
 TEMPORARY_SUFFIX = ".tmp"
+
+
+class AccessDeniedError(CacheError):
+    """A store answered 403. It says that of a missing file too, to one who may not list."""
 
 
 class FileInfo(NamedTuple):

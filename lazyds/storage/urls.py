@@ -19,6 +19,11 @@ def is_url(location: str) -> bool:
     return re.match(r"[A-Za-z][\w+:.-]+://", location) is not None
 
 
+def is_http(url: str) -> bool:
+    """Whether a location is a plain HTTP or HTTPS URL."""
+    return url.lower().startswith(("http://", "https://"))
+
+
 def normalize(location: PathLike) -> str:
     """A URL as it is, or an absolute path: the process may change folder later."""
     text = os.fspath(location).removeprefix("file://")
@@ -41,6 +46,11 @@ def options_for(url: str, options: StorageOptions) -> dict[str, Any]:
     if options and set(options) <= set(available_protocols()):
         return dict(options.get(url.split("://", 1)[0], {}))
     return dict(options or {})
+
+
+def own_options(url: str, options: StorageOptions) -> dict[str, Any]:
+    """The options for a URL. fsspec itself shares them out among the parts of a chained one."""
+    return dict(options or {}) if "::" in url and not is_http(url) else options_for(url, options)
 
 
 def slug(name: str) -> str:

@@ -10,9 +10,8 @@ import traceback
 import pytest
 
 from lazyds.errors import ChecksumError, LazydsError, LazydsWarning, MissingFileError, SourceError
-from lazyds.fetch import origins
 from lazyds.fetch.workspace import Workspace
-from lazyds.storage import retry
+from lazyds.storage import retry, web_options
 from tests.fetch.parts import (
     DATA,
     OTHER,
@@ -72,7 +71,7 @@ def test_dropped_connections_resume_for_as_long_as_they_gain(server, url):
 
 
 def test_a_silent_server_times_out_and_resumes(server, url, monkeypatch):
-    monkeypatch.setattr(origins, "TIMEOUT_SECONDS", 0.3)
+    monkeypatch.setattr(web_options, "SILENCE_SECONDS", 0.3)
     server.fail(Fault(stall_after=1000))
     assert content(fetch(url, SUM)) == DATA
     assert ranges(server)[-1] == "bytes=1000-"
@@ -84,7 +83,7 @@ def test_a_server_that_ignores_ranges_starts_again(server, url):
     assert content(fetch(url)) == DATA
 
 
-@pytest.mark.parametrize("fault", [Fault(status=500), Fault(status=429), Fault(cut_after=0)])
+@pytest.mark.parametrize("fault", [Fault(status=500), Fault(status=408), Fault(cut_after=0)])
 def test_retries_back_off_and_end(server, url, monkeypatch, fault):
     monkeypatch.setattr(retry, "PAUSES", (1, 4, 16))
     pauses = []

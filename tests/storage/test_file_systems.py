@@ -3,7 +3,7 @@ import os
 import pytest
 
 import lazyds
-from lazyds.storage import file_systems, retry
+from lazyds.storage import retry, web_options
 from lazyds.storage.remote import RemoteStore
 from tests.http_server import Fault, serve
 from tests.making import run_python
@@ -23,9 +23,9 @@ def server(tmp_path):
 def test_the_parent_reads_on_after_a_forked_child_has_read(server):
     code = """
         import gc, os, sys
-        from lazyds.storage import file_systems, retry
+        from lazyds.storage import retry, web_options
         from lazyds.storage.remote import RemoteStore
-        file_systems.SILENCE_SECONDS, retry.PAUSES = 20, ()
+        web_options.SILENCE_SECONDS, retry.PAUSES = 20, ()
         store = RemoteStore(sys.argv[1])
         store.read("file")
         if not os.fork():
@@ -38,7 +38,7 @@ def test_the_parent_reads_on_after_a_forked_child_has_read(server):
 
 
 def test_a_server_that_falls_silent_is_asked_again_and_then_given_up(server, monkeypatch):
-    monkeypatch.setattr(file_systems, "SILENCE_SECONDS", 0.2)
+    monkeypatch.setattr(web_options, "SILENCE_SECONDS", 0.2)
     monkeypatch.setattr(retry, "PAUSES", (0,))
     store = RemoteStore(server.url())
     server.fail(Fault(stall_after=1))

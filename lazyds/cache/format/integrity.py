@@ -7,7 +7,7 @@ from typing import Any
 
 from lazyds.cache.format.attrs import NESTED, from_stored, plain
 from lazyds.digests import digest_json
-from lazyds.storage.store import Store
+from lazyds.storage.store import AccessDeniedError, Store
 
 DIGEST = "metadata_digest"
 # Builds without a digest have exactly these, so a digest whose name is damaged is not overlooked.
@@ -67,7 +67,7 @@ def cross_check(document: Document) -> None:
 def check_copies(store: Store, file: str, nodes: Mapping[str, Any], most_bytes: int) -> None:
     """Raise `ValueError` unless each array's own metadata `file` repeats its consolidated node."""
     # lazyds never needed those files, so a cache that was copied without them still opens.
-    with contextlib.suppress(FileNotFoundError):
+    with contextlib.suppress(FileNotFoundError, AccessDeniedError):
         copies = store.read_ranges([(f"{name}/{file}", 0, most_bytes) for name in nodes])
         for (name, node), copy in zip(nodes.items(), copies, strict=True):
             if json.loads(copy) != node:

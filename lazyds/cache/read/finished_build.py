@@ -18,11 +18,13 @@ from lazyds.cache.read.shard_copies import ShardCopies
 from lazyds.convert.dataset import from_fields
 from lazyds.digests import digest_json
 from lazyds.errors import CacheError
+from lazyds.fetch.workspace import Workspace
 from lazyds.model.arrays import ConstantColumn
 from lazyds.model.column import TEXT, Column
 from lazyds.model.provenance import Root
 from lazyds.model.table import CACHE_ATTRS, Field, Table
 from lazyds.storage.store import LocalStore, Store
+from lazyds.storage.urls import is_http
 
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
 
@@ -111,6 +113,8 @@ class FinishedBuild:
         if name not in self.layouts:
             return ConstantColumn(self.nodes[name]["fill_value"], self.nodes[name]["shape"][0])
         layout = self.layouts[name]
+        if not shard_copies and is_http(self.store.location):
+            shard_copies = ShardCopies(Workspace().root, self.record["name"], self.store, None)
         raw = not (layout.compression or layout.is_text) and sys.byteorder == "little"
         kind = MmapColumn if raw and isinstance(self.store, LocalStore) else RangeReadColumn
         return kind(

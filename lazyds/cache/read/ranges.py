@@ -32,6 +32,10 @@ _KEPT_BYTES = 256 << 20
 Decoder: TypeAlias = Callable[[ShardLayout, Array], Any]
 
 
+class _DamagedShardError(CacheError):
+    """A shard is wrong or missing, as against out of reach."""
+
+
 class RangeReadColumn(Column):
     """A stored variable. Each read fetches, checks and decodes each chunk that it needs once."""
 
@@ -128,7 +132,7 @@ class RangeReadColumn(Column):
 
     def _damaged(self, name: str, error: Exception) -> CacheError:
         cause = error if isinstance(error, DamageError) else "it is missing"
-        return CacheError(
+        return _DamagedShardError(
             f"The shard {self.store.location}/{name} cannot be read: {cause}. Build the cache "
             "again with materialize(..., force=True), or copy it again."
         )
@@ -195,7 +199,7 @@ class RangeReadColumn(Column):
         while batch := list(itertools.islice(remaining, step)):
             try:
                 yield from self._decode(batch, decoder)
-            except CacheError:
+            except _DamagedShardError:
                 # The fault may be in a local copy, and not in the cache.
                 if not (self.shard_copies and self.shard_copies.discard(self.store)):
                     raise

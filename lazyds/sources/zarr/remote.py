@@ -4,14 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
+from urllib.parse import quote, unquote
 
 import xxhash
 
-from lazyds.errors import MissingFileError
-from lazyds.fetch.origins import explained, file_system, is_http, own_options
+from lazyds.errors import MissingFileError, SourceError
 from lazyds.sources.zarr.files import Span, joined
+from lazyds.storage.failures import StatusError, explained
+from lazyds.storage.file_systems import fresh_file_system
+from lazyds.storage.range_requests import RangeRequests, RangesIgnoredError, Request, web_client
 from lazyds.storage.retry import retrying
-from lazyds.storage.urls import StorageOptions, redact
+from lazyds.storage.urls import StorageOptions, is_http, own_options, redact
+from lazyds.storage.web import WebClient
 from lazyds.threads import read_ahead
 
 CONCURRENT_REQUESTS = 16
@@ -34,18 +38,35 @@ class RemoteFiles:
         return redact(self.url).rstrip("/")
 
     def read(self, name: str, span: Span | None = None) -> bytes | None:
-        if span is None:
-            return self._call(name, lambda fs, path: bytes(fs.cat_file(path)))
-        start, length = span
+        start, length = span or (0, 0)
         stop = start + length or None
-        content = self._call(name, lambda fs, path: bytes(fs.cat_file(path, start=start, end=stop)))
-        # A server that ignores ranges sends the whole file.
-        return content[start:stop] if content and len(content) > length else content
+
+        def from_web(client: WebClient, url: str) -> bytes:
+            if not span:
+                return client.read(url)
+            if start < 0:
+                return _tail(client, url, -start)[:length]
+            request = Request(url, start, start + length)
+            try:
+                return RangeRequests(url, own_options(url, self.options), [request]).attempt()[0]
+            except RangesIgnoredError as error:
+                raise SourceError(str(error)) from None
+
+        def from_fsspec(fs: Any, path: str) -> bytes:
+            if not span:
+                return bytes(fs.cat_file(path))
+            unbuffered = {} if fs.async_impl else {"cache_type": "none"}
+            content = bytes(fs.cat_file(path, start=start, end=stop, **unbuffered))
+            # A server that ignores ranges sends the whole file.
+            return content[start:stop] if len(content) > length else content
+
+        return self._call(name, from_fsspec, from_web)
 
     def names(self, folder: str) -> list[str]:
         def listing(fs: Any, path: str) -> list[str]:
             inside = (each.rstrip("/") for each in fs.ls(path, detail=False))
-            return sorted({each.rpartition("/")[2] for each in inside if each != path.rstrip("/")})
+            names = {each.rpartition("/")[2] for each in inside if each != path.rstrip("/")}
+            return sorted(map(unquote, names) if is_http(self.url) else names)
 
         return self._call(folder, listing) or []
 
@@ -66,7 +87,7 @@ class RemoteFiles:
         return xxhash.xxh3_128_hexdigest(self.read(name) or b"")
 
     def _ask_state(self, name: str) -> str:
-        return self._state(name, self._call(name, lambda fs, path: fs.info(path)))
+        return self._state(name, self._call(name, lambda fs, path: fs.info(path), _web_info))
 
     def _state(self, name: str, info: Mapping[str, Any] | None) -> str:
         if info is None or info["type"] == "directory":
@@ -78,17 +99,49 @@ class RemoteFiles:
                 return str(facts[key]).strip('"')
         return self.digest(name)
 
-    def _call(self, name: str, action: Callable[[Any, str], T]) -> T | None:
+    def _call(
+        self,
+        name: str,
+        action: Callable[[Any, str], T],
+        on_web: Callable[[WebClient, str], T] | None = None,
+    ) -> T | None:
+        """`action` on fsspec's file system, or `on_web` where lazyds's own client serves."""
+
         def attempt() -> T:
             with explained(self.url, self.options):
                 options = {**own_options(self.url, self.options), "use_listings_cache": False}
-                fs, base = file_system(self.url, options)
-                # A query, such as a token for a whole container, ends every file's URL.
-                base, mark, query = base.partition("?") if is_http(self.url) else (base, "", "")
-                return action(fs, joined(base.rstrip("/"), name) + mark + query)
+                if on_web and (client := web_client(self.url, options)):
+                    return on_web(client, _inside(self.url, name))
+                fs, base = fresh_file_system(self.url, options)
+                return action(fs, _inside(base, name))
 
         remedy = "Check the URL, the network, and the credentials in storage_options."
         try:
             return retrying(attempt, f"read {self.label}/{name}", remedy)
         except MissingFileError:
             return None
+
+
+def _inside(base: str, name: str) -> str:
+    if not is_http(base):
+        return joined(base.rstrip("/"), name)
+    # A query, such as a token for a whole container, ends every file's URL.
+    base, mark, query = base.partition("?")
+    return joined(base.rstrip("/"), quote(name)) + mark + query
+
+
+def _tail(client: WebClient, url: str, size: int) -> bytes:
+    """The last bytes of a file."""
+    with client.get(url, f"-{size}") as answer:
+        return answer.body.read()[-size:]
+
+
+def _web_info(client: WebClient, url: str) -> dict[str, Any]:
+    """What fsspec's `info` would say. Not by HEAD, which a URL that was signed for GET refuses."""
+    try:
+        with client.get(url, "0-0") as answer:
+            return {"type": "file", "etag": answer.body.headers.get("ETag")}
+    except StatusError as error:
+        if error.status != 416:
+            raise
+        return {"type": "file"}

@@ -1,0 +1,1 @@
+from tests.fetch.conftest import server, short_pauses  # noqa: F401
