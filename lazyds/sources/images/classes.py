@@ -1,16 +1,19 @@
 """Class maps: from class names to the numbers that a model sees."""
 
+import csv
 import io
 import numbers
 import os
+import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from lazyds.errors import SourceError
 from lazyds.fetch.workspace import Workspace
 from lazyds.progress import printable
 from lazyds.sources.archives.report import Report, some
+from lazyds.sources.tables.names import comparable
 from lazyds.sources.tables.numbers import is_huge, whole_number
 from lazyds.sources.tables.text_files import fetch_one, read_bytes, read_json, read_text
 from lazyds.sources.unpickling import unpickle
@@ -57,7 +60,9 @@ def load_class_map(
             found = read_json(file)
         else:
             found = _lines(read_text(file), label, report)
-    if isinstance(found, list | tuple):
+    if isinstance(found, Mapping):
+        found = _by_name(found, label, report)
+    elif isinstance(found, list | tuple):
         found = _numbered(found, label, report)
     if not isinstance(found, Mapping) or not found:
         raise SourceError(
@@ -69,7 +74,8 @@ def load_class_map(
         if number is None or not _is_name(name):
             raise SourceError(
                 f"{label} maps {_shown(name)} to {_shown(value)}, but a class map leads from names "
-                "to whole numbers. Turn it round, or give a list of names."
+                "to whole numbers, as {'cat': 0, 'dog': 1} does. Give such a dict, or a list of "
+                "names."
             )
         # A name from `os.listdir` may stand for bytes that are no UTF-8.
         try:
@@ -80,6 +86,63 @@ def load_class_map(
             ) from None
         mapping[stored.decode(errors="backslashreplace")] = number
     return dict(sorted(mapping.items(), key=lambda pair: (pair[1], pair[0])))
+
+
+def fit_class_map(class_map: dict[str, int], classes: Collection[str]) -> dict[str, int]:
+    """A map whose names turn out to be the lines of a table, by the column that has the classes.
+
+    Only the classes can tell: "n01440764 tench" is a row, and "tiger shark" is a name.
+    """
+    wanted = set(map(comparable, classes))
+    if not wanted.isdisjoint(map(comparable, class_map)):
+        return class_map
+    for separator in "\t;,| ":
+        try:
+            rows = [_cells(line, separator) for line in class_map]
+        except csv.Error:
+            continue
+        for column in (0, 1) if all(len(row) > 1 for row in rows) else ():
+            names = [comparable(row[column]) for row in rows]
+            fits = wanted <= set(names) or set(names[1:]) <= wanted
+            # A column of numbers could be the classes' names or their labels.
+            if (
+                not fits
+                or len(set(names)) < max(2, len(names))
+                or whole_number(names[-1]) is not None
+            ):
+                continue
+            numbers = [whole_number(row[1 - column]) for row in rows]
+            if None not in numbers[1:]:
+                # A first line without a number is the heading.
+                pairs = [(n, name) for n, name in zip(numbers, names, strict=True) if n is not None]
+                return {name: number for number, name in sorted(pairs)}
+            if not any(number is not None for number in numbers):
+                return dict(zip(names, class_map.values(), strict=True))
+    return class_map
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    if separator != " ":
+        return [
+            c.strip() for c in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        ]
+    # Beside a number, a name may hold spaces.
+    match = re.fullmatch(r"(\d+)\s+(.+)", line) or re.fullmatch(r"(.+?)\s+(\d+)", line)
+    return list(match.groups()) if match else line.split(maxsplit=1)
+
+
+def _by_name(found: Mapping[Any, Any], label: str, report: Report) -> Mapping[Any, Any]:
+    """A mapping from names to numbers, where the one given leads from numbers to names."""
+    if isinstance(found.get("id2label"), Mapping):
+        found = found["id2label"]
+    numbers = list(map(whole_number, found))
+    if None in numbers or None not in map(whole_number, found.values()):
+        return found
+    # Keras has a synset and then words for each number.
+    names = [
+        each[0] if isinstance(each, list | tuple) and each else each for each in found.values()
+    ]
+    return {name: numbers[at] for name, at in _numbered(names, label, report).items()}
 
 
 def _lines(text: str, label: str, report: Report) -> list[str]:

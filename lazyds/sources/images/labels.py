@@ -13,13 +13,16 @@ from lazyds.progress import printable
 from lazyds.sources.archives.listing import SUFFIXES
 from lazyds.sources.archives.report import Report, counted, some
 from lazyds.sources.tables.names import AMBIGUOUS, NameFinder
-from lazyds.sources.tables.numbers import whole_number
+from lazyds.sources.tables.numbers import NUMBER, whole_number
+from lazyds.sources.tables.reading import read_json_rows
+from lazyds.sources.tables.sheet import Sheet
 from lazyds.sources.tables.text_files import read_json, read_text
 from lazyds.storage.local import LocalFile
 from lazyds.storage.urls import PathLike
 
 Labels: TypeAlias = Mapping[str, str | int] | Sequence[str | int] | PathLike
 _CLASS_HEADINGS = {"label", "labels", "class", "target", "category"}
+_NAME_HEADING = re.compile(r"(image|img|file)[ _]?(id|name|path)?|id|path", re.IGNORECASE)
 # Kaggle's table for ImageNet follows each class with its boxes.
 _KAGGLE_HEADING = "predictionstring"
 _NUMBERS_AT_END = re.compile(r"(^|\s)-?[\d.]+\s+-?[\d.]+$")
@@ -33,8 +36,11 @@ def classes_from(labels: Labels | LocalFile, names: Sequence[str], report: Repor
     label = "labels"
     if isinstance(labels, LocalFile):
         label = labels.label
-        if os.path.splitext(label)[1].lower() == ".json":
-            found = read_json(labels)
+        suffix = os.path.splitext(label)[1].lower()
+        if suffix in {".json", ".jsonl", ".ndjson"}:
+            found = read_json(labels) if suffix == ".json" else [{}]
+            if isinstance(found, list) and found and isinstance(found[0], Mapping):
+                return _by_name(_objects(read_json_rows(labels), finder), finder, label, report)
         else:
             lines = io.StringIO(read_text(labels).rstrip("\x1a"), newline=None)
             filled = [line.strip("\n") for line in lines if line.strip()]
@@ -60,7 +66,7 @@ def _class(value: object, label: str) -> str:
     if (number := whole_number(value)) is None:
         raise SourceError(
             f"{label} gives the class {printable(repr(value)[:80])}. Each image takes one name or "
-            "one whole number. Add other targets to the dataset with ds.assign."
+            "one whole number. Add other targets with lazyds.join."
         )
     return str(number)
 
@@ -102,6 +108,36 @@ def _no_match(written: Sequence[str], finder: NameFinder, label: str) -> SourceE
     )
 
 
+def _objects(sheet: Sheet, finder: NameFinder) -> list[tuple[str, str]]:
+    """The names and classes in JSON rows, such as those of `metadata.jsonl`."""
+    texts = {heading: list(map(str, cells)) for heading, cells in sheet.columns}
+    named = [
+        heading
+        for heading, cells in texts.items()
+        if heading.lower() not in _CLASS_HEADINGS and any(map(finder.has, cells))
+    ]
+    if not named:
+        raise _no_match([cells[0] for cells in texts.values()], finder, sheet.label)
+    # A row's number may be an image's name too.
+    on = max(
+        named,
+        key=lambda h: (texts[h][0].lower().endswith(SUFFIXES), bool(_NAME_HEADING.fullmatch(h))),
+    )
+    others = [heading for heading in texts if heading != on]
+    headed = [heading for heading in others if heading.lower() in _CLASS_HEADINGS]
+    if len(headed) != 1:
+        raise SourceError(
+            f"{sheet.label} has {some(others) or 'nothing'} beside the image names. Call the one "
+            f"that holds the classes 'label', or add them all with {_join_call(on)}."
+        )
+    cells = zip(texts[on], sheet.cells(headed[0]), strict=True)
+    return [(name, "" if cell is None else _class(cell, sheet.label)) for name, cell in cells]
+
+
+def _join_call(on: str) -> str:
+    return f"lazyds.join(ds, path, on={printable(repr(on[:80]))})"
+
+
 def _split(lines: Sequence[str], separator: str) -> list[list[str]]:
     if separator == " ":
         # Names may hold spaces, so one with a suffix is taken whole.
@@ -122,11 +158,17 @@ def _layout(lines: Sequence[str], finder: NameFinder, label: str) -> tuple[str, 
     separator = max(tables, key=lambda by: sum(any(map(finder.has, row)) for row in tables[by]))
     columns = [set(each) - {""} for each in zip_longest(*tables[separator], fillvalue="")]
     named = [at for at, cells in enumerate(columns) if any(map(finder.has, cells))]
+    if named and all(not _CLASS_HEADINGS.isdisjoint(map(str.lower, columns[at])) for at in named):
+        # Only the classes fit any names, and must not pass for them.
+        for cells in (each for at, each in enumerate(columns) if at not in named):
+            if any(map(_NAME_HEADING.fullmatch, cells)):
+                raise _no_match(sorted(cells), finder, label)
     # Where images are named by number, classes and row numbers look like names too.
     tests: list[Callable[[set[str]], bool]] = [
         lambda cells: _CLASS_HEADINGS.isdisjoint(map(str.lower, cells)),
         lambda cells: any(cell.lower().endswith(SUFFIXES) for cell in cells),
         lambda cells: 2 * sum(map(finder.has, cells)) > len(tables[separator]),
+        lambda cells: any(map(_NAME_HEADING.fullmatch, cells)),
     ]
     for could_be_names in tests:
         named = [at for at in named if could_be_names(columns[at])] or named
@@ -149,25 +191,38 @@ def _table(lines: Sequence[str], finder: NameFinder, label: str) -> list[tuple[s
         raise SourceError(f"{label} is not a table ({error}). Check its quotes.") from None
     cells = [row[named] if named < len(row) else "" for row in rows]
     first = next(n for n, c in enumerate(cells) if finder.has(c) or c.lower().endswith(SUFFIXES))
-    headings = [cell.lower() for cell in rows[first - 1]] if first else []
+    headings = rows[first - 1] if first else []
     column = _class_column(rows[first:], named, headings, label)
     values = [row[column] if column < len(row) else "" for row in rows[first:]]
-    if headings[column : column + 1] == [_KAGGLE_HEADING]:
+    if "".join(headings[column : column + 1]).lower() == _KAGGLE_HEADING:
         values = [value.partition(" ")[0] for value in values]
     return list(zip(cells[first:], values, strict=True))
 
 
 def _class_column(rows: list[list[str]], named: int, headings: list[str], label: str) -> int:
     others = {column for row in rows for column, cell in enumerate(row) if cell} - {named}
-    headed = {column for column, heading in enumerate(headings) if heading in _CLASS_HEADINGS}
-    choices = others if len(others) == 1 else headed & others
-    if len(choices) != 1:
-        raise SourceError(
-            f"{label} has {len(others)} columns beside the image names, as in "
-            f"{some(max(rows, key=len))}. Head the one that holds the classes 'label', or keep no "
-            "other."
-        )
-    return choices.pop()
+    headed = {at for at, heading in enumerate(headings) if heading.lower() in _CLASS_HEADINGS}
+    # pandas and R write their row numbers first, under no heading.
+    unnumbered = others - {0} if headings[:1] == [""] else others
+    # Tiny ImageNet follows each class with a box.
+    is_boxed = not headings and all(len(row) == 6 and _is_box_after_name(row) for row in rows)
+    for choices in (others, headed & others, unnumbered, {1} if is_boxed and not named else set()):
+        if len(choices) == 1:
+            return choices.pop()
+    call = (
+        _join_call(headings[named])
+        if named < len(headings)
+        else "lazyds.join(ds, pandas.read_csv(path, sep=..., names=[...]), on=...)"
+    )
+    raise SourceError(
+        f"{label} has {len(others)} columns beside the image names, as in "
+        f"{some(max(rows, key=len))}. Head the one that holds the classes 'label', or add them all "
+        f"with {call}."
+    )
+
+
+def _is_box_after_name(row: list[str]) -> bool:
+    return not NUMBER.fullmatch(row[1]) and all(map(NUMBER.fullmatch, row[2:]))
 
 
 def _column(lines: Sequence[str], finder: NameFinder, label: str) -> list[str]:

@@ -16,6 +16,7 @@ from lazyds.fetch.locate import natural_order
 from lazyds.model.runs import Rows, offsets_of
 from lazyds.sources.archives.members import MemberIndex
 from lazyds.sources.archives.report import Report, counted, some
+from lazyds.sources.images.classes import fit_class_map
 from lazyds.sources.images.labels import Labels, classes_from
 from lazyds.sources.images.sidecars import readable_texts, texts_of
 from lazyds.sources.images.survey import DecodeOptions, survey
@@ -137,6 +138,7 @@ def _number(
         ordered = natural_order(names) if classes.origin else names
         own = {name: number for number, name in enumerate(ordered)}
         return own, [own[name] for name in names]
+    class_map = fit_class_map(class_map, names)
     known = {comparable(name): number for name, number in class_map.items()}
     spelt = names if classes.numbers is None else map(str, classes.numbers)
     numbers = [
@@ -154,7 +156,8 @@ def _number(
         as_they_are = ", or leave it out to use numbers as they are" if classes.numbers else ""
         raise SourceError(
             f"No image in {label} is in the class map: their classes are {some(names)}, and the "
-            f"map has {some(class_map)}. Give a map of those names, one to a line{as_they_are}."
+            f"map has {some(class_map)}. Give a map of those names, one to a line or as a dict "
+            f"such as {{{some(names[:1])}: 0, ...}}{as_they_are}."
         )
     if outside:
         report.note(

@@ -19,6 +19,7 @@ from lazyds.sources.archives.inputs import Archives, Folder, locate
 from lazyds.sources.archives.listing import SUFFIXES, MemberFilter
 from lazyds.sources.archives.members import MemberIndex
 from lazyds.sources.archives.report import Report
+from lazyds.sources.images.class_doubts import doubts_about_classes
 from lazyds.sources.images.classes import ClassMap, fetch_beside, load_class_map
 from lazyds.sources.images.columns import (
     ByteCountColumn,
@@ -165,8 +166,9 @@ class Images:
         return self._table(index, samples, attrs)
 
     def _review(self, table: Table, workspace: Workspace) -> Review:
+        odd_classes = list(doubts_about_classes(table, self.labels, self.class_map))
         if (findings := workspace.findings.get(repr(self))) is None:
-            return Review()
+            return Review(odd_classes)
         path = repr(redact(self.path)) if isinstance(self.path, str) else "paths"
         labelled = self.labels is not None
         is_told = labelled or self.class_map is not None or self.labelling == "path"
@@ -179,7 +181,8 @@ class Images:
             doubt_classes=not is_told and "cls" not in table.fields,
         )
         unread = passed_over_doubts(findings.passed_over, path, findings.label, labelled=labelled)
-        return Review([printable(f"{findings.label}: {each}") for each in (*doubts, *unread)])
+        told = [printable(f"{findings.label}: {each}") for each in (*doubts, *unread)]
+        return Review(told + odd_classes)
 
     def _table(self, index: MemberIndex, samples: SavedIndex, attrs: dict[str, Any]) -> Table:
         ragged = {}

@@ -99,11 +99,11 @@ def test_train_and_validation_share_a_map(tmp_path):
     [
         ("map.txt", "\n", "names no classes"),
         ("map.txt", LINES.encode("cp1252"), r"not UTF-8 text \(line 3\)"),
-        ("map.txt", "owl,0\ncat,1\n", "No image .* is in the class map.*'owl,0'"),
+        ("map.txt", "ant,0\nbee,1\n", "No image .* is in the class map.*'ant,0'.*{'café': 0"),
         ("map.json", '{"owl": 0,}', "not valid JSON.*line 1"),
         ("map.json", '{"owl": 0, "owl": 1}', "two values"),
         ("map.json", '{"owl": 0.5}', "whole numbers"),
-        ("map.json", '{"0": "owl"}', "Turn it round"),
+        ("map.json", '{"owl": "bird"}', "Give such a dict"),
         ("map.json", '[["owl", 0]]', "no name"),
         ("map.pkl", pickle.dumps(MAP)[:-5], "not a whole pickle"),
     ],
@@ -131,6 +131,10 @@ def test_a_class_map_needs_classes_and_a_file(tmp_path, flat):
         opened(flat, class_map=tmp_path / "gone.txt")
 
 
+OBJECTS = [
+    {"text": "a caption", "file_name": f"{name}.JPEG", "label": label}
+    for name, label in {"v_1": "n10", "v 2": "n9", "v_10": "n10"}.items()
+]
 LABEL_FILES = {
     "spaces": "v_1.JPEG n10\nv 2.JPEG  n9\nv_10.JPEG n10\n",
     "tabs": "v_10\tn10\r\nv_1\tn10\r\nv 2\tn9\r\n\r\n",
@@ -138,6 +142,10 @@ LABEL_FILES = {
     "pandas": ",file,label\n0,v_1.JPEG,n10\n1,v 2.JPEG,n9\n2,v_10.JPEG,n10\n",
     "turned": "n10,val/v_1.JPEG\nn9,val\\v 2.JPEG\nn10,./v_10.JPEG\n".encode("utf-16"),
     "kaggle": "ImageId,PredictionString\nv_1,n10 1 2 3 4\nv 2,n9 5 6 7 8\nv_10,n10 2 2 3 4 \n",
+    "unheaded-index": ",file,breed\n0,v_1.JPEG,n10\n1,v 2.JPEG,n9\n2,v_10.JPEG,n10\n",
+    "boxed": "v_1.JPEG\tn10\t0\t3\t4\t6\nv 2.JPEG\tn9\t1\t3\t4\t6\nv_10.JPEG\tn10\t0\t3\t4\t6\n",
+    "metadata.jsonl": "\n".join(map(json.dumps, OBJECTS)),
+    "objects.json": json.dumps(OBJECTS),
     "in-order": "n9\nn10\nn10\n",
     "as.json": json.dumps({"v_1.JPEG": "n10", "v 2.JPEG": "n9", "v_10.JPEG": "n10"}),
 }
@@ -192,6 +200,7 @@ def test_images_and_labels_that_lack_the_other(flat):
         ("v_1,a,7\nv 2,b,8\nv_10,c,9\n", "2 columns beside"),
         ("v_1.JPEG -1 1\nv 2.JPEG 1 1\nv_10.JPEG 1 -1\n", "2 columns beside"),
         ("v_1.JPEG a 0 9\nv 2.JPEG a 3 7\nv_10.JPEG b 1 8\n", "3 columns beside"),
+        ("File,age,sex\nv_1,3,f\n", r"lazyds\.join\(ds, path, on='File'\)"),
         ("v_1,a\nv_1.JPEG,b\n", "two classes"),
         ("v_1,65\nv 2,n/a\nv_10,7\n", "mostly numbers.*'n/a'"),
         ("v_1,1.200\nv 2,3\nv_10,7\n", "mostly numbers.*'1.200'"),
@@ -208,12 +217,18 @@ def test_images_named_by_number_are_not_taken_for_row_numbers(tmp_path):
     for table in ("id,label\n2,0\n0,1\n1,1\n", ",id,label\n0,2.png,0\n1,0.png,1\n2,1.png,1\n"):
         assert labels_of(opened(path, labels=written(tmp_path, "l.csv", table))) == [1, 1, 0]
     with pytest.raises(lazyds.SourceError, match=r"Columns \[1, 2\]"):
-        opened(path, labels=written(tmp_path, "l.csv", ",id,label\n0,2,a\n1,0,b\n2,1,b\n"))
+        opened(path, labels=written(tmp_path, "l.csv", ",shot,label\n0,2,a\n1,0,b\n2,1,b\n"))
 
 
 @pytest.mark.parametrize(
     "table",
-    ["label,id\n1,0\n2,1\n0,2\n", "id,label,fold\n0,1,0\n1,2,0\n2,0,0\n", "0 1\n1 2\n2 0\n"],
+    [
+        "digit,image_id\n1,0\n2,1\n0,2\n",
+        ",id,y\n0,2,0\n1,0,1\n2,1,2\n",
+        "label,id\n1,0\n2,1\n0,2\n",
+        "id,label,fold\n0,1,0\n1,2,0\n2,0,0\n",
+        "0 1\n1 2\n2 0\n",
+    ],
 )
 def test_the_heading_says_which_numbers_are_the_classes(tmp_path, table):
     path = write_tar(tmp_path / "t.tar", pictures(["0.png", "1.png", "2.png"]))
@@ -223,3 +238,65 @@ def test_the_heading_says_which_numbers_are_the_classes(tmp_path, table):
 def test_a_name_that_fits_two_images(folders):
     with pytest.raises(lazyds.SourceError, match="fits several images"):
         opened(folders, labels={"1.png": "a"})
+
+
+def test_classes_that_alone_fit_the_names_are_not_taken_for_them(tmp_path):
+    path = write_tar(tmp_path / "t.tar", pictures(["0.png", "1.png"]))
+    with pytest.raises(lazyds.SourceError, match="names none of the images: it has '17', '18'"):
+        opened(path, labels=written(tmp_path, "l.csv", "label,id\n1,17\n0,18\n"))
+
+
+def test_json_rows_without_a_label_lead_to_join(tmp_path, flat):
+    path = written(tmp_path, "m.jsonl", '{"file_name": "v_1.JPEG", "text": "a cat"}')
+    with pytest.raises(lazyds.SourceError, match=r"lazyds\.join\(ds, path, on='file_name'\)"):
+        opened(flat, labels=path)
+
+
+PUBLISHED_MAPS = {
+    "id2label.json": json.dumps({"2": "café", "0": "owl", "1": "cat"}),
+    "config.json": json.dumps({"depth": 3, "id2label": dict(enumerate(MAP))}),
+    "index.json": json.dumps({n: [name, "words"] for name, n in MAP.items()}),
+    "synsets.txt": "owl a bird, at night\ncat a pet\ncafé a shop, small\n",
+    "words.txt": "owl\ta bird\ncat\ta pet\ncafé\ta shop\n",
+    "number-first.txt": "1 cat\n0 owl\n2 café\n",
+    "headed.csv": 'name;number\n"cat";1\nowl;0\ncafé;2\n',
+    "pandas.csv": ",class\n0,owl\n1,cat\n2,café\n",
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED_MAPS)
+def test_published_class_maps(tmp_path, folders, name):
+    ds = opened(folders, class_map=written(tmp_path, name, PUBLISHED_MAPS[name]))
+    assert labels_of(ds) == [2, 1, 0]
+    assert list(ds.attrs["class_to_index"].items()) == list(MAP.items())
+
+
+def test_a_heading_in_a_class_list_is_told_on_each_hit(tmp_path, folders):
+    source = lazyds.Images(folders, class_map=written(tmp_path, "c.csv", "Class name\n" + LINES))
+    for _ in range(2):
+        with pytest.warns(lazyds.LazydsWarning, match="'Class name'.* one too high"):
+            assert labels_of(lazyds.materialize(source)) == [3, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (["16 0", "7 1 2", "1 3"], "several labels .* '1 3'.*lazyds.join"),
+        (["cat", "dog", "cat dog"], "several labels .* 'cat dog',"),
+        (["cat|dog", "owl", "owl"], "several labels"),
+        (["Cat", "cat", "dog"], r"case or in spaces, such as \['.at', '.at'\]"),
+        (["sea lion", "sea\xa0lion", "dog"], r"case or in spaces.*\\xa0"),
+        (["cat", "NA", "dog"], "'NA', which seems to stand for no label"),
+    ],
+)
+def test_doubtful_cells_are_told(flat, labels, message):
+    with pytest.warns(lazyds.LazydsWarning, match=message):
+        assert len(opened(flat, labels=labels).attrs["class_to_index"]) == len(set(labels))
+    assert labels_of(opened(flat, labels=labels, class_map=list(dict.fromkeys(labels))))[0] == 0
+
+
+def test_names_of_several_words_and_a_class_called_label_are_not_doubted(tmp_path, flat):
+    labels = ["golden retriever", "tench, Tinca tinca", "label"]
+    assert labels_of(opened(flat, labels=labels)) == [0, 2, 1]
+    path = written(tmp_path, "c.txt", "\n".join(labels[::-1]))
+    assert labels_of(opened(flat, labels=labels, class_map=path)) == [2, 1, 0]
