@@ -10,13 +10,14 @@ import xarray as xr
 
 from lazyds.convert.dataset import from_dataset, to_dataset
 from lazyds.errors import DatasetError, SourceError
+from lazyds.model.batches import Values
 from lazyds.model.table import SAMPLE, Table
 from lazyds.sources.options import check_choice
 from lazyds.sources.tables.matching import match_rows
 from lazyds.sources.tables.reading import read_sheet
 from lazyds.sources.tables.values import variables_of
 from lazyds.storage.urls import PathLike
-from lazyds.views.join import Values, with_variables
+from lazyds.views.join import with_variables
 from lazyds.views.selection import select_rows
 
 

@@ -16,20 +16,22 @@ from numpy.typing import DTypeLike
 
 from lazyds.cache.write.scheduling import run
 from lazyds.convert.blocks import fold_into_graph, to_dask, with_distinct_names
-from lazyds.convert.columns import conform, plain_dtype
-from lazyds.convert.dataset import item_table
+from lazyds.convert.columns import plain_dtype
+from lazyds.convert.dataset import item_table, to_dataset
 from lazyds.convert.graphs import Graph, merged
+from lazyds.convert.outputs import Spec, check_rows, concatenate, rows_of, spec_of
 from lazyds.convert.setups import Setup, keep_together
 from lazyds.errors import DatasetError
 from lazyds.imaging.decode import ImageDecoder
 from lazyds.imaging.fields import layout_of
-from lazyds.model.batches import Batch, check_companions, companion_names
-from lazyds.model.column import TEXT, Array
+from lazyds.model.batches import Batch, Values, check_companions, companion_names
+from lazyds.model.column import Array
 from lazyds.model.runs import offsets_of
 from lazyds.model.table import SAMPLE, Table
 from lazyds.model.views import RunsView
+from lazyds.views.join import with_variables
 
-Outputs: TypeAlias = Mapping[str, tuple[DTypeLike, tuple[int, ...]]]
+Outputs: TypeAlias = Mapping[str, tuple[DTypeLike, tuple[int | None, ...]]]
 _BLOCK_BYTES = 64 << 20
 # Enough blocks to share among a cluster's workers, unless they would pass `_BLOCK_BYTES`.
 _BLOCKS = 256
@@ -47,7 +49,12 @@ def map_batches(
 ) -> xr.Dataset:
     """A lazy dataset of the variables that a function makes from batches of samples.
 
-    It has the attrs of `ds`, such as `class_to_index`, and none of its variables.
+    It has the attrs of `ds`, such as `class_to_index`, and none of its variables. Add it to
+    `ds` with `ds.merge`.
+
+    A list of arrays that differ in their first axis makes a ragged variable. Its length is known
+    only at the end, so the function then runs on every batch now, and all its outputs are held in
+    memory.
 
     Args:
         function: Takes a dict of NumPy arrays, and what `setup` gave if there is one. Returns a
@@ -58,8 +65,8 @@ def map_batches(
         batch_size: The most samples in one call.
         setup: Runs once in each worker process, to load a model for example. Threads share it.
         decode: Give encoded images as a list of CHW uint8 arrays, of PIL images, or of bytes.
-        outputs: Each new variable's `(dtype, shape of one row)`. Without it, the function runs on
-            the first batch now, to find out.
+        outputs: Each new variable's `(dtype, shape of one row)`. A ragged one's shape starts with
+            `None`. Without it, the function runs on the first batch now, to find out.
     """
     if batch_size < 1 or decode not in ("array", "pil", None):
         raise ValueError("batch_size must be positive, and decode 'array', 'pil' or None.")
@@ -90,6 +97,17 @@ def map_batches(
         nodes, renamed = merged(inputs)
         (outputs,) = run("probe", [(_probe, mapper, blocks(renamed, 0))], nodes)
     spec = {name: (plain_dtype(np.dtype(d)), tuple(shape)) for name, (d, shape) in outputs.items()}
+    if any(None in shape[1:] for _, shape in spec.values()):
+        raise ValueError(f"Only the first axis of a shape may be None, but outputs is {outputs}.")
+    if any(None in shape for _, shape in spec.values()):
+        nodes, renamed = merged(inputs)
+        calls = (
+            (_map_values, mapper, spec, first, blocks(renamed, n))
+            for n, first in enumerate(edges[:-1])
+        )
+        parts = run("map_batches", calls, nodes)
+        found = {key: concatenate([part.pop(key) for part in parts]) for key in spec}
+        return to_dataset(with_variables(Table({}, {}, table.attrs), found))
     name, names = f"map_batches-{uuid.uuid4().hex}", {n: a.name for n, a in inputs.items()}
     layer: Graph = {
         (name, n): Task((name, n), _map, mapper, spec, edges[n], blocks(names, n))
@@ -130,7 +148,7 @@ def _variable(
     source: str,
     key: str,
     dtype: np.dtype[Any],
-    shape: tuple[int, ...],
+    shape: tuple[Any, ...],
     lengths: tuple[int, ...],
 ) -> xr.Variable:
     name = f"map_batches-{uuid.uuid4().hex}"
@@ -159,7 +177,7 @@ class _Mapper:
         edges = [*range(0, size, self.batch_size), size]
         return list(zip(Batch(values, counts).cut(edges), np.diff(edges).tolist(), strict=True))
 
-    def apply(self, batch: Batch, size: int, first: int) -> dict[str, Array]:
+    def apply(self, batch: Batch, size: int, first: int) -> dict[str, Values]:
         # Copies, since other tasks may read the same blocks and the function may edit its input.
         given: dict[str, Any] = {
             n: v.copy() for n, v in batch.values.items() if n not in self.images
@@ -172,9 +190,14 @@ class _Mapper:
                 index = np.repeat(np.arange(size), counts)
                 given.update(zip(companion_names(name), (counts.copy(), index), strict=True))
         result = self.function(given, *([self.setup.result()] if self.setup else []))
-        arrays = {n: _rows(n, v) for n, v in result.items()} if isinstance(result, Mapping) else {}
-        if not arrays or any(array.shape[:1] != (size,) for array in arrays.values()):
-            found = {n: a.shape for n, a in arrays.items()} or type(result).__name__
+        arrays = (
+            {n: rows_of(n, v) for n, v in result.items()} if isinstance(result, Mapping) else {}
+        )
+        shapes = {
+            n: (array if counts is None else counts).shape for n, (array, counts) in arrays.items()
+        }
+        if not shapes or any(shape[:1] != (size,) for shape in shapes.values()):
+            found = shapes or type(result).__name__
             raise DatasetError(
                 f"The function given to map_batches returned {found} for {size} samples. It must "
                 "return a dict of arrays with one row for each sample."
@@ -188,27 +211,17 @@ class _Mapper:
         return image if self.decode == "pil" else np.atleast_3d(np.array(image)).transpose(2, 0, 1)
 
 
-def _rows(name: str, values: Any) -> Array:
-    try:
-        array = np.asarray(values).copy()
-    except ValueError as error:
-        raise DatasetError(
-            f"The function given to map_batches returned rows of {name!r} that differ in shape. "
-            "Pad, crop or reduce them to one shape."
-        ) from error
-    # NumPy turns a NaN or a number among strings into text, without a word.
-    if array.dtype.kind in "SU" and not isinstance(values, np.ndarray):
-        return conform(np.array(values, object), name, TEXT)
-    return array
-
-
 def _probe(mapper: _Mapper, arrays: list[Array]) -> Outputs:
     result = mapper.apply(*mapper.batches(arrays)[0], 0)
-    return {name: (array.dtype, array.shape[1:]) for name, array in result.items()}
+    return {name: spec_of(values) for name, values in result.items()}
 
 
-def _map(mapper: _Mapper, spec: Any, first: int, arrays: list[Array]) -> dict[str, Array]:
-    parts: dict[str, list[Array]] = {name: [] for name in spec}
+def _map(mapper: _Mapper, spec: Spec, first: int, arrays: list[Array]) -> dict[str, Array]:
+    return {name: each.array for name, each in _map_values(mapper, spec, first, arrays).items()}
+
+
+def _map_values(mapper: _Mapper, spec: Spec, first: int, arrays: list[Array]) -> dict[str, Values]:
+    parts: dict[str, list[Values]] = {name: [] for name in spec}
     for batch, size in mapper.batches(arrays):
         result = mapper.apply(batch, size, first)
         if result.keys() != spec.keys():
@@ -216,7 +229,7 @@ def _map(mapper: _Mapper, spec: Any, first: int, arrays: list[Array]) -> dict[st
                 f"The function given to map_batches returned {list(result)}, where {list(spec)} "
                 "were expected. Return the same keys for every batch."
             )
-        for name, (dtype, shape) in spec.items():
-            parts[name].append(conform(result[name], name, dtype, (size, *shape)))
+        for name in spec:
+            parts[name].append(check_rows(result[name], name, spec))
         first += size
-    return {name: np.concatenate(each) for name, each in parts.items()}
+    return {name: concatenate(each) for name, each in parts.items()}

@@ -21,7 +21,10 @@ from lazyds.model.table import SAMPLE, Field, Ragged, Table, make_origin, origin
 ORIGIN_ATTR = "ragged_origin"
 # xarray loads a coordinate that has its dimension's name.
 INDEX_BYTES_LIMIT = 4 << 30
-_KEEP_COORDS = "Keep a variable along 'sample' beside it, or choose variables with keys=."
+_KEEP_COORDS = (
+    "Keep a variable along 'sample' beside it, or choose variables with keys=. To add it to a "
+    "dataset, use ds.merge(other): `assign` leaves them behind."
+)
 
 
 def all_fields(table: Table) -> dict[str, Field]:

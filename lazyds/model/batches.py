@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -11,6 +11,13 @@ from lazyds.errors import DatasetError
 from lazyds.model.column import Array
 from lazyds.model.runs import Rows, offsets_of
 from lazyds.model.table import Table
+
+
+class Values(NamedTuple):
+    """A variable's row for each sample; or a ragged one's rows end to end, and their counts."""
+
+    array: Array
+    counts: Rows | None = None
 
 
 @dataclass(slots=True)

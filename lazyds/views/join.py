@@ -1,23 +1,14 @@
 """Tables with more variables, whose values are in memory."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from lazyds.digests import digest_arrays, digest_json
 from lazyds.errors import DatasetError
 from lazyds.model.arrays import MemoryColumn
-from lazyds.model.batches import companion_names
-from lazyds.model.column import Array
+from lazyds.model.batches import Values, companion_names
 from lazyds.model.provenance import KnownRoot
-from lazyds.model.runs import Rows, offsets_of
+from lazyds.model.runs import offsets_of
 from lazyds.model.table import SAMPLE, Field, Ragged, Table, ragged_names
-
-
-class Values(NamedTuple):
-    """A variable's row for each sample; or a ragged one's rows end to end, and their counts."""
-
-    array: Array
-    counts: Rows | None = None
 
 
 def with_variables(table: Table, variables: Mapping[str, Values]) -> Table:
@@ -42,7 +33,7 @@ def with_variables(table: Table, variables: Mapping[str, Values]) -> Table:
 
 def _table_of(name: str, values: Values) -> Table:
     array, counts = values
-    dims = tuple(f"{name}_dim{axis}" for axis in range(array.ndim))
+    dims = (f"{name}_value", *(f"{name}_dim{axis}" for axis in range(1, array.ndim)))
     if counts is None:
         table = Table({name: Field((SAMPLE, *dims[1:]), MemoryColumn(array))})
     else:

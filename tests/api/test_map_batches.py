@@ -1,3 +1,4 @@
+import re
 import weakref
 
 import numpy as np
@@ -111,3 +112,69 @@ def test_the_work_on_a_graph_grows_in_line_with_its_variables(tmp_path, monkeypa
         lazyds.materialize(lazyds.map_batches(dict, ds, batch_size=2))
         counts.append(len(calls) - sum(counts))
     assert counts[1] <= 4 * counts[0]
+
+
+def pairs_of(number):
+    return np.arange(2 * (number % 4), dtype="i4").reshape(-1, 2) + number
+
+
+def test_a_list_of_arrays_makes_a_ragged_variable(tmp_path):
+    ds, seen = lazyds.open(numbered(tmp_path / "a.h5")), []
+
+    def find(batch):
+        seen.extend(batch["id"])
+        pairs = [pairs_of(n).astype("i4") if n % 4 else [] for n in batch["id"]]
+        return {"pairs": pairs, "words": [["a", "bc"][: n % 3] for n in batch["id"]]}
+
+    new = lazyds.map_batches(find, ds, batch_size=7)
+    cached = lazyds.materialize(lazyds.select(ds.merge(new), slice(None, None, -1)))
+    assert sorted(seen) == sorted([*range(100), *range(7)])
+    assert (cached.pairs.dtype, cached.pairs.dims) == (np.int32, ("pairs_value", "pairs_dim1"))
+    for n in (0, 1, 2, 7, 99):
+        found = lazyds.sample(cached, 99 - n)
+        assert (found["id"], found["pairs"].tolist()) == (n, pairs_of(n).tolist())
+        assert found["words"].tolist() == ["a", "bc"][: n % 3]
+    with pytest.raises(lazyds.DatasetError, match=r"ds\.merge"):
+        lazyds.materialize(ds.assign(new))
+
+
+def test_ragged_outputs_are_keyed_by_their_values():
+    ds = xr.Dataset({"n": ("sample", [1, 2])})
+    places = [
+        lazyds.materialize(lazyds.map_batches(lambda b, v=v: {"v": v}, ds)).encoding["source"]
+        for v in ([[1], [2, 3]], [[1], [2, 3]], [[1, 2], [3]], [[1], [2, 4]])
+    ]
+    assert places[0] == places[1]
+    assert len(set(places)) == 3
+
+
+@pytest.mark.parametrize("sizes", [[2, 2, 1, 3], [0, 0, 2, 2], [2, 2, 0, 0]])
+def test_a_first_batch_of_one_length_needs_outputs(sizes):
+    ds = xr.Dataset({"n": ("sample", sizes)})
+
+    def find(batch):
+        return {"pairs": [pairs_of(n).astype("i4") for n in batch["n"]], "n": batch["n"]}
+
+    outputs = {"pairs": ("int32", (None, 2)), "n": ("int64", ())}
+    with pytest.raises(lazyds.DatasetError, match=re.escape(f"outputs={outputs}")):
+        lazyds.map_batches(find, ds, batch_size=2).compute()
+    new = lazyds.map_batches(find, ds, batch_size=2, outputs=outputs)
+    found = [lazyds.sample(new, at)["pairs"].tolist() for at in range(4)]
+    assert found == [pairs_of(n).tolist() for n in sizes]
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs", "message"),
+    [
+        ([np.ones((2, 1)), np.ones((2, 3))], None, "Only the first axis"),
+        ([[1, 2], 3], None, "Only the first axis"),
+        ([[1], [2, 3], [4]], None, "one row for each sample"),
+        ([["a"], [1, 2]], None, "not all text"),
+        ([[0.5], []], {"v": ("i8", (None,))}, "declared as int64"),
+        ([1, 2], {"v": ("i8", (None,))}, "declared with shape"),
+    ],
+)
+def test_wrong_ragged_outputs(rows, outputs, message):
+    ds = xr.Dataset({"n": ("sample", [1, 2])})
+    with pytest.raises(lazyds.DatasetError, match=message):
+        lazyds.map_batches(lambda batch: {"v": rows}, ds, outputs=outputs)

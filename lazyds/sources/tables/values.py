@@ -13,13 +13,13 @@ import pandas as pd
 
 from lazyds.convert.columns import conform
 from lazyds.errors import SourceError, warn
+from lazyds.model.batches import Values
 from lazyds.model.column import TEXT, Array
 from lazyds.model.runs import Rows, expand_runs, offsets_of
 from lazyds.progress import printable
 from lazyds.sources.archives.report import counted
 from lazyds.sources.tables.sheet import Sheet
 from lazyds.sources.tables.spelling import spelt_values
-from lazyds.views.join import Values
 
 _KINDS: dict[str, Any] = {
     "text": str,

@@ -70,7 +70,7 @@ def test_parquet_keeps_dtypes_and_lists(tmp_path, file):
     frame.to_parquet(tmp_path / "t.parquet")
     ds = joined(tmp_path / "t.parquet")
     assert values_of(ds) == WANTED | {"boxes": boxes[0], "found_kind": ["cat", "dog", "owl"]}
-    assert (ds.score.dtype, ds.found_kind_dim0_count.values.tolist()) == (np.float32, [1, 2])
+    assert (ds.score.dtype, ds.found_kind_value_count.values.tolist()) == (np.float32, [1, 2])
     with pytest.raises(lazyds.SourceError, match="not a whole Parquet"):
         joined(file((tmp_path / "t.parquet").read_bytes()[:-9]))
 
