@@ -1,12 +1,14 @@
 """What a source is."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import xarray as xr
 
+from lazyds.errors import SourceError
 from lazyds.fetch.workspace import FileDigest, Workspace
+from lazyds.model.runs import Rows
 from lazyds.model.table import Table
 
 
@@ -59,7 +61,53 @@ class Review(NamedTuple):
 
 def review(source: Source, table: Table, workspace: Workspace) -> Review:
     """What the source's `_review` says. It runs on every cache hit, so it opens no source file."""
-    own = (
-        getattr(source, "_review", None) if type(source).__module__.startswith("lazyds.") else None
-    )
+    own = _built_in_method(source, "_review")
     return own(table, workspace) if own else Review()
+
+
+class FilePart(NamedTuple):
+    """One file's samples.
+
+    Attributes:
+        name: Names their cache's folder.
+        files: Each file that their values are read from.
+        key: All else that decides those values, beside the source's options, as JSON.
+    """
+
+    name: str
+    files: Sequence[FileDigest]
+    key: object
+
+
+class Division(NamedTuple):
+    """What `read` gives, and how it can be stored a file at a time.
+
+    Attributes:
+        variables: Those that are stored by part, every ragged one among them. The others are
+            small, and are stored again whenever a file changes.
+        owners: Each sample's place in `parts`.
+        joint_options: The options of the `Identity` that no part's values depend on, or that its
+            `key` stands for.
+    """
+
+    table: Table
+    variables: Sequence[str]
+    parts: Sequence[FilePart]
+    owners: Rows
+    joint_options: Collection[str]
+
+
+def divider_of(source: Source) -> Callable[[Workspace], Division]:
+    """The source's `_divide`, which it has if it reads several files."""
+    divide: Callable[[Workspace], Division] | None = _built_in_method(source, "_divide")
+    if divide is None:
+        raise SourceError(
+            f"per_file=True is for Images, Samples, HDF5, Records and NumPy, and not for "
+            f"{type(source).__name__}. Materialize each file or store by itself, and join the "
+            "caches with lazyds.concat."
+        )
+    return divide
+
+
+def _built_in_method(source: Source, name: str) -> Any:
+    return getattr(source, name, None) if type(source).__module__.startswith("lazyds.") else None

@@ -1,5 +1,6 @@
 """`materialize`: find the cache of a source or a dataset, or build it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,20 +11,22 @@ from lazyds.api.open import Openable, SourceRoot, open_build, read_source, resol
 from lazyds.cache.entry import Recipe
 from lazyds.cache.format.attrs import NESTED
 from lazyds.cache.format.layout import Compression
+from lazyds.cache.format.manifest import MANIFEST
 from lazyds.cache.keys import derive, schema_of, source_recipe, with_options
 from lazyds.cache.lookup import CacheLookup
 from lazyds.cache.names import check_name, give_name
+from lazyds.cache.per_file import default_name, store_parts
 from lazyds.cache.read.finished_build import CacheRoot, FinishedBuild
 from lazyds.cache.write.tasks import BuildGraph
 from lazyds.convert.dataset import from_dataset
-from lazyds.errors import warn
+from lazyds.errors import DatasetError, warn
 from lazyds.fetch.workspace import Workspace, cache_location
 from lazyds.fingerprint.hashing import UnidentifiedError
 from lazyds.model.provenance import Root
 from lazyds.model.table import CACHE_ATTRS, Table
 from lazyds.model.views import RootedView
 from lazyds.progress import showing
-from lazyds.source_protocol import Source, review
+from lazyds.source_protocol import Division, Source, divider_of, review
 from lazyds.storage.remote import open_store
 from lazyds.storage.store import Store
 from lazyds.storage.urls import PathLike, StorageOptions
@@ -35,6 +38,7 @@ def materialize(
     source_or_dataset: Openable | xr.Dataset,
     *,
     name: str | None = None,
+    per_file: bool = False,
     cache_dir: PathLike | None = None,
     compression: Compression = None,
     force: bool = False,
@@ -54,6 +58,8 @@ def materialize(
         source_or_dataset: A source, its path, or any dataset.
         name: What `lazyds.caches`, `lazyds ls` and `lazyds rm` call the cache. It supersedes any
             other of that name, which `lazyds prune` then deletes. It is no part of the key.
+        per_file: Keep a cache for each of the source's files, so that a new or changed file costs
+            only that file. The result has the samples, order and labels of a single cache.
         cache_dir: A folder or an fsspec URL. The default is `LAZYDS_CACHE`, and then the
             platform's user cache folder.
         compression: `"zstd"`, or `None` for the fastest reads.
@@ -75,7 +81,9 @@ def materialize(
     workspace = Workspace(cache_dir, storage_options=storage_options, force_download=force_download)
     root = open_store(cache_location(cache_dir), storage_options)
     label = None if version is None else str(version)
-    request = CacheRequest(root, workspace, compression, size, label, force or force_download, name)
+    request = CacheRequest(
+        root, workspace, compression, size, label, force or force_download, name, bool(per_file)
+    )
     with showing(progress):
         if isinstance(source_or_dataset, xr.Dataset):
             stored = request.of_table(from_dataset(source_or_dataset))
@@ -86,7 +94,7 @@ def materialize(
         else:
             stored = request.of_source(found)
     if name is not None:
-        give_name(root, name, [stored.record["key"]])
+        give_name(root, name, stored.keys)
     return open_build(stored, workspace, shard_cache)
 
 
@@ -101,6 +109,7 @@ class CacheRequest:
     version: str | None = None
     force: bool = False
     name: str | None = None
+    per_file: bool = False
 
     def recipe_of(self, source: Source) -> Recipe:
         return self._keyed(source_recipe(source, self.workspace))
@@ -112,9 +121,46 @@ class CacheRequest:
         return CacheLookup(self.root, recipe, self.force, is_outdated=is_outdated)
 
     def of_source(self, source: Source) -> FinishedBuild:
+        return self._of_files(source) if self.per_file else self._of_whole(source)
+
+    def _found(self, source: Source) -> FinishedBuild | None:
         if not self.force and (found := self.lookup(source, self.recipe_of(source)).find()[0]):
             for doubt in review(source, found.table(), self.workspace).doubts:
                 warn(doubt)
+            return found
+        return None
+
+    def _of_files(self, source: Source) -> FinishedBuild:
+        divide = divider_of(source)
+        found = self._found(source) or self._divided(source, divide)
+        if self.name is None:
+            # Nothing else would tell `prune` that a changed file's part is superseded.
+            give_name(self.root, default_name(source, self._options()), found.keys)
+        return found
+
+    def _divided(self, source: Source, divide: Callable[[Workspace], Division]) -> FinishedBuild:
+        def obtain(recipe: Recipe, make: Callable[[], Table]) -> FinishedBuild:
+            lookup = CacheLookup(self.root, recipe, self.force)
+            return lookup.obtain(make, self.compression, self.shard_bytes)
+
+        self.workspace.per_file = True
+        source.identify(self.workspace)
+        files = list(self.workspace.seen.values())
+        division = divide(self.workspace)
+        try:
+            for doubt in review(source, division.table, self.workspace).doubts:
+                warn(doubt)
+            recipe = self.recipe_of(source)
+            # A part that is reused is not read, so nothing else would notice a change.
+            for file in files:
+                file.check()
+            manifest, table = store_parts(division, recipe, obtain)
+            return self._obtain(table, self.lookup(source, replace(recipe, manifest=manifest)))
+        finally:
+            division.table.release()
+
+    def _of_whole(self, source: Source) -> FinishedBuild:
+        if found := self._found(source):
             return found
         table = read_source(source, self.workspace)
         try:
@@ -126,9 +172,19 @@ class CacheRequest:
     def of_table(self, table: Table) -> FinishedBuild:
         root = _only_root(table)
         if isinstance(root, SourceRoot) and root.schema == schema_of(table):
-            return self._obtain(table, self.lookup(root.source, self._keyed(root.recipe)))
+            # This raises if the files have changed since they were opened.
+            recipe = self._keyed(root.recipe)
+            if self.per_file:
+                return replace(self, workspace=root.workspace).of_source(root.source)
+            return self._obtain(table, self.lookup(root.source, recipe))
         if isinstance(root, CacheRoot) and (itself := self._itself(root, table)):
             return itself
+        if self.per_file:
+            raise DatasetError(
+                "per_file=True needs a source, such as lazyds.HDF5('*.h5'), and this dataset is "
+                "edited or is a cache. Materialize the source with per_file=True, and edit the "
+                "result, or leave per_file out."
+            )
         table = _without_cache_attrs(narrow_ragged(table))
         warn_of_growth(table)
         try:
@@ -157,8 +213,9 @@ class CacheRequest:
     def _itself(self, root: CacheRoot, table: Table) -> FinishedBuild | None:
         """The cache that a table is all of, if it lies here and is stored as asked."""
         record = table.attrs.get("lazyds")
-        parts = record.get("parts") if isinstance(record, dict) else None
-        if self.force or not parts:
+        if self.force or not isinstance(record, dict) or not (parts := record.get("parts")):
+            return None
+        if (MANIFEST in record) != self.per_file:
             return None
         asked = {"compression": self.compression, "shard_bytes": self.shard_bytes}
         if any(parts["options"].get(name) != value for name, value in asked.items()):
@@ -169,15 +226,18 @@ class CacheRequest:
         same = found and found.checksum == root.checksum
         return found if found and same and schema_of(found.table()) == schema_of(table) else None
 
-    def _keyed(self, recipe: Recipe) -> Recipe:
-        options: dict[str, Any] = {
+    def _options(self) -> dict[str, Any]:
+        return {
             "compression": self.compression,
             "shard_bytes": self.shard_bytes,
             "version": self.version,
+            "per_file": self.per_file or None,
         }
+
+    def _keyed(self, recipe: Recipe) -> Recipe:
         if self.name is not None:
             recipe = replace(recipe, name=self.name, is_named=True)
-        return with_options(recipe, options)
+        return with_options(recipe, self._options())
 
     def _obtain(self, table: Table, lookup: CacheLookup) -> FinishedBuild:
         return lookup.obtain(lambda: table, self.compression, self.shard_bytes)

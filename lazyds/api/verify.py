@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 
 import xarray as xr
 
@@ -60,7 +61,16 @@ def build_of(cache: xr.Dataset | PathLike, options: StorageOptions = None) -> Fi
 
 
 def find_damage(stored: FinishedBuild) -> dict[str, str]:
-    """What is wrong with each bad file, by its name within the cache."""
+    """What is wrong with each bad file, by its name within the cache, or in a part by its path."""
+    with reporting("Verifying", stored.nbytes) as advance:
+        problems = _damage_in(stored, advance)
+        for part in stored.parts:
+            found = _damage_in(part, advance).items()
+            problems |= {f"{part.store.location}/{name}": cause for name, cause in found}
+    return problems
+
+
+def _damage_in(stored: FinishedBuild, advance: Callable[[int], object]) -> dict[str, str]:
     problems = {}
     for name, node in stored.nodes.items():
         try:
@@ -70,21 +80,20 @@ def find_damage(stored: FinishedBuild) -> dict[str, str]:
         if not intact:
             problems[f"{name}/{METADATA}"] = "it differs from the consolidated metadata"
     shards = [(name, n) for name, layout in stored.layouts.items() for n in range(layout.shards)]
-    with reporting("Verifying", stored.nbytes) as advance:
-        for start in range(0, len(shards), _ROUND):
-            batch = shards[start : start + _ROUND]
-            calls = (
-                (
-                    audit,
-                    stored.store.child(name),
-                    stored.layouts[name],
-                    n,
-                    stored.shard_infos[name][n],
-                )
-                for name, n in batch
+    for start in range(0, len(shards), _ROUND):
+        batch = shards[start : start + _ROUND]
+        calls = (
+            (
+                audit,
+                stored.store.child(name),
+                stored.layouts[name],
+                n,
+                stored.shard_infos[name][n],
             )
-            for (name, n), verdict in zip(batch, run("audit-shard", calls), strict=True):
-                if isinstance(verdict, str):
-                    problems[f"{name}/{stored.layouts[name].file_name(n)}"] = verdict
-                advance(stored.shard_infos[name][n].size)
+            for name, n in batch
+        )
+        for (name, n), verdict in zip(batch, run("audit-shard", calls), strict=True):
+            if isinstance(verdict, str):
+                problems[f"{name}/{stored.layouts[name].file_name(n)}"] = verdict
+            advance(stored.shard_infos[name][n].size)
     return problems

@@ -9,18 +9,19 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
+from lazyds.cache.format.manifest import Manifest
 from lazyds.cache.format.metadata import FORMAT, METADATA
+from lazyds.cache.format.pointer import BUILD_ID, read_pointer
+from lazyds.cache.format.pointer import POINTER as POINTER
 from lazyds.cache.read.finished_build import FinishedBuild
 from lazyds.digests import digest_json
-from lazyds.storage.store import AccessDeniedError, Store, write
+from lazyds.storage.store import Store, write
 from lazyds.storage.urls import slug
 from lazyds.threads import cached_property
 
-POINTER = "current.json"
 # The part of a random key that says which dataset it is probably of, and when it was made.
 SERIES = "series"
 FOLDER_NAME = re.compile(r"(?P<name>.+)-(?P<key>[0-9a-f]{32})")
-BUILD_ID = re.compile(r"\d{8}T\d{6}-[0-9a-f]{8}")
 _TIME = "%Y%m%dT%H%M%S"
 
 
@@ -37,6 +38,7 @@ class Recipe:
         lineage: The datasets and operations that it is derived from.
         fingerprints: Digests of the pieces of `computation`, which say which of them changed.
         is_named: Whether the user chose the name.
+        manifest: For a per-file cache, the parts that hold its other variables.
     """
 
     name: str
@@ -45,6 +47,7 @@ class Recipe:
     lineage: dict[str, Any] | None = field(default=None)
     fingerprints: dict[str, Any] | None = None
     is_named: bool = False
+    manifest: Manifest | None = None
 
     @cached_property
     def key(self) -> str:
@@ -59,11 +62,7 @@ class CacheEntry:
 
     def pointer(self) -> str | None:
         """The id of the published build. A pointer that makes no sense counts as none."""
-        try:
-            build = json.loads(self.store.read(POINTER))["build"]
-            return str(build) if BUILD_ID.fullmatch(build) else None
-        except (FileNotFoundError, AccessDeniedError, KeyError, TypeError, ValueError):
-            return None
+        return read_pointer(self.store)
 
     def current(self) -> FinishedBuild | None:
         """The published build."""

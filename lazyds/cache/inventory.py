@@ -12,6 +12,11 @@ from lazyds.cache.entry import FOLDER_NAME, POINTER, SERIES, CacheEntry, start_o
 from lazyds.cache.item import CacheItem, State, counted_once, usage
 from lazyds.cache.lineage import ancestor_keys
 from lazyds.cache.names import all_namings
+from lazyds.cache.part_items import (
+    as_new_as_their_manifests,
+    with_broken_manifests,
+    with_parts_in_step,
+)
 from lazyds.cache.read.finished_build import FinishedBuild, NewerFormatError
 from lazyds.digests import digest_json
 from lazyds.errors import CacheError
@@ -26,7 +31,7 @@ def list_items(root: Store, *, stages: bool = True) -> list[CacheItem]:
     Shared bytes count for the oldest current cache that has them, since `prune` keeps that.
     """
     found = [each for folder in _own_folders(root, "") for each in _builds(root, folder)]
-    found = list(_with_successions(root, found))
+    found = with_parts_in_step(list(_with_successions(root, with_broken_manifests(found))))
     for kind in root.child(STAGES).names() if stages else ():
         for folder in _own_folders(root, f"{STAGES}/{kind}/"):
             store = root.child(folder)
@@ -49,7 +54,7 @@ def prune(
 
     Returns what `delete` does. Live work is never touched.
     """
-    everything = list_items(root)
+    everything = as_new_as_their_manifests(list_items(root))
     busy = {each.folder for each in everything if each.state == "building"}
     idle = [each for each in everything if each.folder not in busy]
     limit = -1 if older_than is None else time.time() - older_than
@@ -82,7 +87,7 @@ def _derived_first(items: list[CacheItem]) -> list[CacheItem]:
     """The items in their order, except that each comes after all that are derived from it."""
     descendants = defaultdict(list)
     for each in items:
-        for key in each.ancestors:
+        for key in each.ancestors | each.parts:
             descendants[key].append(each)
     ordered: dict[str, CacheItem] = {}
     for each in items:
@@ -153,6 +158,7 @@ def _facts(stored: FinishedBuild, is_published: bool) -> dict[str, Any]:
     return {
         "sources": tuple(source["name"] for source in stored.attrs["sources"]),
         "ancestors": ancestor_keys(stored.record["lineage"]),
+        "parts": frozenset(stored.keys[1:]),
         "reason": stored.record["reason"],
         "series": series,
     }

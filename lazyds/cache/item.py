@@ -25,6 +25,7 @@ class CacheItem:
         is_published: Whether its folder pointed at it when it was listed.
         sources: The names of the files that it was made from, where those are recorded.
         ancestors: The keys of all that it is derived from.
+        parts: For the manifest of a per-file cache, the keys of the caches that it joins.
         series: For a dataset that could not be identified, what its builds share, and when this
             one was asked for.
     """
@@ -41,6 +42,7 @@ class CacheItem:
     is_published: bool = False
     sources: tuple[str, ...] = ()
     ancestors: frozenset[str] = frozenset()
+    parts: frozenset[str] = frozenset()
     reason: str | None = None
     series: tuple[str, float] | None = None
 

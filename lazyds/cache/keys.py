@@ -4,7 +4,7 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -64,8 +64,12 @@ def source_recipe(source: Source, workspace: Workspace) -> Recipe:
     }
     if identity.revision != 1:
         parts["revision"] = identity.revision
-    files = [each for file in identity.files for each in (file, file.unpacked) if each]
-    return Recipe(identity.name, parts, [_described(file) for file in files])
+    return Recipe(identity.name, parts, describe_files(identity.files))
+
+
+def describe_files(files: Sequence[FileDigest]) -> list[dict[str, Any]]:
+    """The `sources` attribute."""
+    return [_described(each) for file in files for each in (file, file.unpacked) if each]
 
 
 def with_options(recipe: Recipe, options: Mapping[str, Any]) -> Recipe:

@@ -108,6 +108,10 @@ def look_up(root: Store, recipe: Recipe) -> tuple[FinishedBuild | None, str]:
         return None, why_missing(root, recipe)
     if found.record["key"] != recipe.key:
         return None, "its folder holds another dataset's build"
+    try:
+        _ = found.parts
+    except CacheError:
+        return None, "one of its parts is missing, damaged or changed"
     # A server need not list its folders. Reads there still raise on a missing shard.
     with contextlib.suppress(AccessDeniedError):
         if not root.location.startswith("http") and (missing := found.missing_shards()):

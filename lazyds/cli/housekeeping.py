@@ -10,6 +10,7 @@ from dask.utils import parse_bytes, parse_timedelta
 from lazyds.api.verify import build_of, damage_error, find_damage
 from lazyds.cache import inventory
 from lazyds.cache.item import CacheItem
+from lazyds.cache.part_items import with_own_parts
 from lazyds.cli import arguments
 from lazyds.cli.listing import print_items
 from lazyds.errors import CacheError
@@ -66,6 +67,7 @@ def rm(args: argparse.Namespace) -> None:
     # The next lookup would publish an earlier build that was left behind in such a folder.
     paths = {each.path for each in chosen} | {each.folder for each in chosen if each.is_published}
     doomed = [each for each in everything if each.path in paths or each.folder in paths]
+    doomed = with_own_parts(doomed, everything)
     gone = inventory.delete(root, doomed, everything, dry_run=args.dry_run)
     _print_deleted(args, root, gone)
     if left := {each.path for each in doomed} - {each.path for each in gone}:

@@ -38,6 +38,7 @@ class Workspace:
         seen: Each file handed out or identified so far, by path.
         witnessed: The states given to `witness`.
         findings: What each source noted for its own review, by its `repr`.
+        per_file: Whether sources save what they learn of each file apart, for a per-file cache.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class Workspace:
         self._session = FetchSession(self.root, storage_options, force_download)
         self.witnessed: dict[str, str] = {}
         self.findings: dict[str, Any] = {}
+        self.per_file = False
         self._found: dict[str, list[File]] = {}
 
     @property

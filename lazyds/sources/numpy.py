@@ -5,11 +5,12 @@ from dataclasses import KW_ONLY
 from lazyds.fetch.locate import Checksums, Paths, freeze_paths
 from lazyds.fetch.workspace import Workspace
 from lazyds.model.table import Table
-from lazyds.source_protocol import Identity, Review
+from lazyds.source_protocol import Division, Identity, Review
 from lazyds.sources.arrays.choosing import choose
+from lazyds.sources.arrays.division import divide
 from lazyds.sources.arrays.options import ArrayOptions, Dims, SampleDim
 from lazyds.sources.arrays.review import review_arrays
-from lazyds.sources.arrays.table import table_of
+from lazyds.sources.arrays.table import JoinedFiles, join_files
 from lazyds.sources.hdf5.names import Keys, paths_by_name
 from lazyds.sources.npy import describe_file
 from lazyds.sources.options import freeze_options, frozen_names, source_class
@@ -47,10 +48,17 @@ class NumPy:
         return Identity(files[0].stem, digests, self.keys, ArrayOptions.of(self).in_key())
 
     def read(self, workspace: Workspace) -> Table:
+        return self._joined(workspace).table
+
+    def _divide(self, workspace: Workspace) -> Division:
+        joined, files = self._joined(workspace), workspace.find(self.path, self.checksum)
+        return divide(joined, files, self.identify(workspace))
+
+    def _joined(self, workspace: Workspace) -> JoinedFiles:
         fetched = map(workspace.fetch, workspace.find(self.path, self.checksum))
         chosen = self.keys is not None
         files = [choose(describe_file(workspace, each, chosen), self.keys) for each in fetched]
-        return table_of(files, ArrayOptions.of(self), chosen=chosen)
+        return join_files(files, ArrayOptions.of(self), chosen=chosen)
 
     def _review(self, table: Table, workspace: Workspace) -> Review:
         files, options = workspace.find(self.path, self.checksum), ArrayOptions.of(self)

@@ -12,6 +12,7 @@ from typing import Any
 from lazyds.cache.format.attrs import to_stored
 from lazyds.cache.format.integrity import with_digest
 from lazyds.cache.format.layout import ShardLayout
+from lazyds.cache.format.manifest import MANIFEST, Manifest
 from lazyds.cache.format.shards import ZSTD_LEVEL, ShardInfo
 from lazyds.convert.dataset import all_fields
 from lazyds.errors import DatasetError
@@ -76,6 +77,7 @@ def metadata_files(
     shard_infos: Mapping[str, Sequence[ShardInfo]],
     sources: list[dict[str, Any]],
     record: Mapping[str, Any],
+    manifest: Manifest | None = None,
 ) -> dict[str, bytes]:
     """Every metadata file by name. `record` is added to the `lazyds` attribute."""
     # Imported here, since only a build needs it and it takes a while.
@@ -104,6 +106,9 @@ def metadata_files(
         attrs["data_keys"] = sorted(n for n, each in table.fields.items() if not each.is_coord)
         attrs["sources"] = sources
         attrs["checksum"] = content_checksum(arrays)
+        if manifest:
+            attrs["checksum"] = manifest.checksum(attrs["checksum"])
+            record = {**record, MANIFEST: manifest.stored()}
         attrs["lazyds"] = {
             "format": FORMAT,
             **record,

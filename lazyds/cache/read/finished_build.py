@@ -1,8 +1,10 @@
 """One finished build, as its metadata describes it."""
 
+import contextlib
 import json
 import sys
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,11 @@ import numpy as np
 from lazyds.cache.format.attrs import NESTED, from_stored
 from lazyds.cache.format.integrity import DIGEST, check_copies, cross_check, was_written_as
 from lazyds.cache.format.layout import Compression, ShardLayout
+from lazyds.cache.format.manifest import MANIFEST, Manifest, PartEntry
 from lazyds.cache.format.metadata import FORMAT, METADATA, content_checksum
+from lazyds.cache.format.pointer import read_pointer
 from lazyds.cache.format.shards import ShardInfo
+from lazyds.cache.read.joined_parts import join_parts
 from lazyds.cache.read.mmap import MmapColumn
 from lazyds.cache.read.ranges import RangeReadColumn
 from lazyds.cache.read.shard_copies import ShardCopies
@@ -25,8 +30,12 @@ from lazyds.model.provenance import Root
 from lazyds.model.table import CACHE_ATTRS, Field, Table
 from lazyds.storage.store import LocalStore, Store
 from lazyds.storage.urls import is_http
+from lazyds.threads import cached_property, read_ahead
 
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
+
+# Opening a remote cache's parts is mostly waiting.
+_PART_OPENERS = 16
 
 
 class NewerFormatError(CacheError):
@@ -88,6 +97,7 @@ class FinishedBuild:
             raise ValueError("it does not match its digest")
         self.checksum: str = self.attrs["checksum"]
         self.nodes: dict[str, Any] = document["consolidated_metadata"]["metadata"]
+        self.manifest = Manifest.parse(self.record[MANIFEST]) if MANIFEST in self.record else None
         self.layouts, self.shard_infos = {}, {}
         for name, variable in self.record["variables"].items():
             if "/" in name or "\\" in name or name == "..":
@@ -106,6 +116,35 @@ class FinishedBuild:
             raise ValueError("its arrays do not match the cache's checksum")
         check_copies(self.store, METADATA, self.nodes, size)
 
+    @cached_property
+    def parts(self) -> list["FinishedBuild"]:
+        """The builds that a per-file cache joins. Any other cache has none.
+
+        Raises:
+            CacheError: One is gone, damaged or not the one that was joined.
+        """
+        jobs = [partial(self._part, each) for each in self.manifest.parts] if self.manifest else []
+        threads = 0 if isinstance(self.store, LocalStore) or not jobs else _PART_OPENERS
+        return list(read_ahead(jobs, threads, 2 * threads))
+
+    def _part(self, entry: PartEntry) -> "FinishedBuild":
+        folder, part = self.store.parent().parent().child(entry.folder), None
+        with contextlib.suppress(FileNotFoundError):
+            part = FinishedBuild(folder.child(build)) if (build := read_pointer(folder)) else None
+        if part is None or part.checksum != entry.checksum or part.manifest:
+            raise CacheError(
+                f"{folder.location}, a part of the per-file cache {self.store.location}, "
+                f"{'has changed' if part else 'is missing'}. Call materialize(..., per_file=True) "
+                "on the source again. To copy such a cache, copy the folders of its parts too."
+            )
+        return part
+
+    @property
+    def keys(self) -> list[str]:
+        """Its own key, and those of its parts."""
+        parts = self.manifest.parts if self.manifest else []
+        return [self.record["key"], *(each.key for each in parts)]
+
     def dims(self, name: str) -> tuple[str, ...]:
         return tuple(self.nodes[name].get("dimension_names") or ())
 
@@ -123,6 +162,14 @@ class FinishedBuild:
 
     def table(self, shard_copies: ShardCopies | None = None) -> Table:
         """The cache's variables, with the attrs that they had before they were stored."""
+        # Joining parts takes a while, and one hit asks for the table several times.
+        return self._joined if self.manifest and not shard_copies else self._table(shard_copies)
+
+    @cached_property
+    def _joined(self) -> Table:
+        return self._table(None)
+
+    def _table(self, shard_copies: ShardCopies | None) -> Table:
         fields = {}
         for name, variable in self.record["variables"].items():
             attrs = from_stored(self.nodes[name].get("attributes", {}), variable["exact_attrs"])
@@ -142,7 +189,11 @@ class FinishedBuild:
             "lineage": self.record["lineage"],
         }
         token = digest_json([self.store.location, self.checksum])
-        return from_fields(fields, attrs | own).rooted(CacheRoot(token, self.checksum, description))
+        table = from_fields(fields, attrs | own)
+        if self.manifest:
+            parts = [each.table(shard_copies) for each in self.parts]
+            table = join_parts(self.manifest, table, parts)
+        return table.rooted(CacheRoot(token, self.checksum, description))
 
     def missing_shards(self) -> list[str]:
         """The shards that a listing does not show as the metadata has them."""
@@ -156,11 +207,16 @@ class FinishedBuild:
                 # Nothing else vouches for the sizes that such a build records.
                 present = {n for n, file in folder.files().items() if file.size == expected.get(n)}
             missing += [f"{name}/{file}" for file in expected if file not in present]
-        return missing
+        return missing + [
+            f"{each.store.location}/{shard}"
+            for each in self.parts
+            for shard in each.missing_shards()
+        ]
 
     @property
     def nbytes(self) -> int:
-        return sum(info.size for each in self.shard_infos.values() for info in each)
+        own = sum(info.size for each in self.shard_infos.values() for info in each)
+        return own + sum(each.nbytes for each in self.parts)
 
 
 def _layout(node: dict[str, Any], string_bytes: int | None) -> ShardLayout:

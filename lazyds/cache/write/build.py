@@ -128,7 +128,8 @@ def _fill(root: Store, entry: CacheEntry, store: Store, plan: BuildPlan) -> None
         "content_ids": ids,
         "fingerprints": recipe.fingerprints,
     }
-    write_metadata(store, metadata_files(table, layouts, shard_infos, recipe.sources, record))
+    files = metadata_files(table, layouts, shard_infos, recipe.sources, record, recipe.manifest)
+    write_metadata(store, files)
 
 
 @contextlib.contextmanager

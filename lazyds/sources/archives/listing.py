@@ -279,7 +279,11 @@ class Listing:
             self.report.leave_out("archive", prefix + member_text(name))
         elif _UNREAD_IMAGE.search(name):
             self.report.leave_out("format", prefix + member_text(name))
-        elif len(self.unread) < 2 * _UNREAD_EXAMPLES:
+        else:
+            self.note_unread(scope, name)
+
+    def note_unread(self, scope: int, name: bytes) -> None:
+        if len(self.unread) < 2 * _UNREAD_EXAMPLES:
             base = name.rpartition(b"/")[2]
             ending = base if base.startswith(b"metadata.") else base.rpartition(b".")[2]
             if len(self.unread) < _UNREAD_EXAMPLES or ending not in self._unread_endings:

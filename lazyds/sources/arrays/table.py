@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,9 +43,28 @@ class _Disagreement(Exception):
         self.name = name
 
 
+class JoinedFiles(NamedTuple):
+    """Some files as one table.
+
+    Attributes:
+        axes: For each array whose rows the files give in turn, which of its axes counts those.
+        lengths: How many rows each file gives.
+    """
+
+    table: Table
+    axes: dict[str, int]
+    lengths: list[int]
+
+
 def table_of(
     files: Sequence[ArrayFile], options: ArrayOptions, *, chosen: bool, group: str = ""
 ) -> Table:
+    return join_files(files, options, chosen=chosen, group=group).table
+
+
+def join_files(
+    files: Sequence[ArrayFile], options: ArrayOptions, *, chosen: bool, group: str = ""
+) -> JoinedFiles:
     """The files' variables, joined along `sample`. What is left out is reported once.
 
     Args:
@@ -71,7 +90,9 @@ def table_of(
         ]
 
 
-def _joined(files: Sequence[ArrayFile], options: ArrayOptions, chosen: bool, group: str) -> Table:
+def _joined(
+    files: Sequence[ArrayFile], options: ArrayOptions, chosen: bool, group: str
+) -> JoinedFiles:
     # A last file may have so few rows that it would not show which arrays hold the samples.
     at = max(range(len(files)), key=lambda n: sum(each.size for each in files[n].arrays.values()))
     axes = sample_axes(files[at], options, chosen=chosen)
@@ -111,7 +132,7 @@ def _joined(files: Sequence[ArrayFile], options: ArrayOptions, chosen: bool, gro
         warn(f"Left {len(left_out)} out of {model.label}, all in attrs[{LEFT_OUT!r}]. {shown}.")
     elif not fields:
         warn(f"{model.label} holds no datasets{f' under {group!r}' if group else ''}.")
-    return Table(fields, ragged, attrs)
+    return JoinedFiles(Table(fields, ragged, attrs), axes, lengths)
 
 
 def _prepared(files: Sequence[ArrayFile], options: ArrayOptions) -> list[ArrayFile]:

@@ -2,6 +2,7 @@
 
 import math
 from io import FileIO
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,10 @@ from lazyds.errors import CacheError
 from lazyds.imaging.decode import CHANNELS, check_image, decode_image
 from lazyds.imaging.pictures import square
 from lazyds.model.column import SLAB_BYTES, TEXT, Array, Column, RunColumn
-from lazyds.model.runs import Rows, cut_runs, offsets_of
+from lazyds.model.runs import Rows, cut_runs, group_by, offsets_of
 from lazyds.sources.archives.members import MemberIndex
 from lazyds.sources.images.sidecars import texts_of
-from lazyds.sources.images.survey import SHRUNK_FILE, DecodeOptions
+from lazyds.sources.images.survey import OFFSET_BITS, SHRUNK_FILE, DecodeOptions
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.storage.ranges import fill_ranges
 from lazyds.threads import cached_property
@@ -134,14 +135,19 @@ class ImageFileColumn(_SampleColumn, RunColumn):
         return out
 
     def _fill_shrunk(self, out: Array, at: Rows, offsets: Rows, lengths: Rows) -> None:
-        try:
-            with FileIO(self.samples.folder / SHRUNK_FILE) as file:
-                spans = np.column_stack([offsets, at, at + lengths]).tolist()
-                fill_ranges(file, ((place, out.data[a:b]) for place, a, b in spans), SHRUNK_FILE)
-        except FileNotFoundError:
-            raise CacheError(
-                f"The shrunk images in {self.samples.folder} have gone. Open the source again."
-            ) from None
+        folders = self.samples.facts.get("shrunk_folders") or [self.samples.folder]
+        numbers, offsets = np.divmod(offsets, 1 << OFFSET_BITS)
+        for number, chosen in group_by(numbers):
+            spans = np.column_stack([offsets, at, at + lengths])[chosen].tolist()
+            try:
+                with FileIO(Path(folders[number], SHRUNK_FILE)) as file:
+                    fill_ranges(
+                        file, ((place, out.data[a:b]) for place, a, b in spans), SHRUNK_FILE
+                    )
+            except FileNotFoundError:
+                raise CacheError(
+                    f"The shrunk images in {folders[number]} have gone. Open the source again."
+                ) from None
 
     def _check(self, out: Array, at: Rows, members: Rows, lengths: Rows) -> None:
         whole = (lengths == self.index["sizes"][members]).tolist()

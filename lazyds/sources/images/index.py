@@ -19,6 +19,7 @@ from lazyds.sources.archives.inputs import Archives, Folder
 from lazyds.sources.archives.listing import IMAGE, Listing
 from lazyds.sources.archives.members import MemberIndex
 from lazyds.sources.archives.report import counted, some
+from lazyds.sources.archives.saved_listing import list_archives
 from lazyds.sources.archives.tar import member_text
 from lazyds.sources.images.passed_over import find_passed_over
 from lazyds.sources.images.sidecars import pair_sidecars
@@ -50,7 +51,7 @@ def open_index(
 
     def save(index: MemberIndex) -> None:
         if archives:
-            listing.add_archives(archives)
+            list_archives(workspace, listing, archives)
         files = [file for file, _, _ in archives]
         _save(index, key, listing, files, inputs.label, labelling)
 

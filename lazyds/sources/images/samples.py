@@ -13,11 +13,13 @@ import numpy as np
 
 from lazyds.errors import SourceError
 from lazyds.fetch.locate import natural_order
+from lazyds.fetch.workspace import Workspace
 from lazyds.model.runs import Rows, offsets_of
 from lazyds.sources.archives.members import MemberIndex
 from lazyds.sources.archives.report import Report, counted, some
 from lazyds.sources.images.classes import fit_class_map
 from lazyds.sources.images.labels import Labels, classes_from
+from lazyds.sources.images.saved_survey import classes_apart, survey_apart
 from lazyds.sources.images.sidecars import readable_texts, texts_of
 from lazyds.sources.images.survey import DecodeOptions, survey
 from lazyds.sources.saved_index import SavedIndex
@@ -42,6 +44,7 @@ class _Classes:
 
 
 def save_samples(
+    workspace: Workspace,
     index: MemberIndex,
     labels: Labels | LocalFile | None,
     class_map: dict[str, int] | None,
@@ -57,8 +60,10 @@ def save_samples(
     if "cls" in arrays:
         batches = np.array_split(arrays["cls"], 1 + len(order) // 65536)
         read = readable_texts if decoding.skip else texts_of
-        texts = (text.strip() for batch in batches for text in read(index, batch))
-        classes = _factored(texts, "a .cls file")
+        texts: Iterable[str] = (text for batch in batches for text in read(index, batch))
+        if workspace.per_file:
+            texts = classes_apart(workspace, index, skip=decoding.skip)
+        classes = _factored(map(str.strip, texts), "a .cls file")
     numbered = classes.numbers is not None and "cls" in arrays
     if classes.numbers is not None:
         arrays["cls"] = np.array([*classes.numbers, -1])[classes.places]
@@ -83,7 +88,11 @@ def save_samples(
             "folders. Say which class each has with labels=."
         )
     captions = [arrays[kind] for kind in ("txt", "json") if kind in arrays]
-    sizes, shrunk, bad = survey(index, np.flatnonzero(keep), captions, decoding, stage.folder)
+    rows, folders = np.flatnonzero(keep), None
+    if workspace.per_file and decoding.surveyed:
+        sizes, shrunk, bad, folders = survey_apart(workspace, index, rows, captions, decoding)
+    else:
+        sizes, shrunk, bad = survey(index, rows, captions, decoding, stage.folder)
     keep[list(bad)] = False
     _report_skipped(index, {**skipped, **bad}, report, none_left=not keep.any())
     for kind in set(arrays) & {"txt", "json"}:
@@ -100,6 +109,7 @@ def save_samples(
             "class_to_index": class_to_index,
             "arrays": list(arrays),
             "numbered_cls": numbered,
+            "shrunk_folders": folders,
             "report": asdict(report),
         },
         members=order[keep],

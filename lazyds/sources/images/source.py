@@ -1,5 +1,6 @@
 """`Images`, the source."""
 
+import uuid
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, asdict
 from functools import partial
@@ -14,7 +15,8 @@ from lazyds.imaging.decode import CHANNELS, MAX_PIXELS, ImageDecoder
 from lazyds.model.column import SliceView
 from lazyds.model.table import SAMPLE, Field, Ragged, Table
 from lazyds.progress import printable
-from lazyds.source_protocol import Identity, Review
+from lazyds.source_protocol import Division, Identity, Review
+from lazyds.sources.archives.division import packed, parts_of
 from lazyds.sources.archives.inputs import Archives, Folder, locate
 from lazyds.sources.archives.listing import SUFFIXES, MemberFilter
 from lazyds.sources.archives.members import MemberIndex
@@ -144,6 +146,18 @@ class Images:
         return Identity(inputs.name, digests, options=options)
 
     def read(self, workspace: Workspace) -> Table:
+        return self._table(*self._open(workspace))
+
+    def _divide(self, workspace: Workspace) -> Division:
+        inputs = packed(self._locate(workspace))
+        index, samples, attrs = self._open(workspace)
+        texts = [kind for kind in index.facts["sidecars"] if kind != "cls"]
+        members = [samples[name] for name in ("members", *texts)]
+        parts, owners = parts_of(workspace, inputs, index, members, None)
+        joint = ("class_map", "labels", "labelling", "names")
+        return Division(self._table(index, samples, attrs), ["image", *texts], parts, owners, joint)
+
+    def _open(self, workspace: Workspace) -> tuple[MemberIndex, SavedIndex, dict[str, Any]]:
         inputs = self._locate(workspace)
         report, decoding = inputs.report, self._decoding
         class_map = self._class_map(workspace, inputs, report)
@@ -156,14 +170,17 @@ class Images:
             [labels.label, labels.stamp] if isinstance(labels, LocalFile) else digest_json(labels),
             asdict(decoding) if decoding.surveyed else None,
         ]
-        save = partial(save_samples, index, labels, class_map, decoding)
+        if workspace.per_file and self.max_side:
+            # The shrunk images are then in other stages, which a saved one could outlive.
+            key.append(uuid.uuid4().hex)
+        save = partial(save_samples, workspace, index, labels, class_map, decoding)
         samples = SavedIndex.made(workspace, "samples", inputs.name, key, save)
         for stage in (index, samples):
             report.add(Report(**stage.facts["report"]))
         attrs = report.tell(inputs.label)
         if samples.facts["class_to_index"] is not None:
             attrs["class_to_index"] = dict(samples.facts["class_to_index"])
-        return self._table(index, samples, attrs)
+        return index, samples, attrs
 
     def _review(self, table: Table, workspace: Workspace) -> Review:
         odd_classes = list(doubts_about_classes(table, self.labels, self.class_map))

@@ -16,6 +16,8 @@ from lazyds.sources.images.sidecars import BadSidecarError, texts_of
 from lazyds.threads import map_files
 
 SHRUNK_FILE = "shrunk.bin"
+# Where there are several such files, the higher bits of an offset say which it is in.
+OFFSET_BITS = 44
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from lazyds.digests import digest_json
 from lazyds.fetch.workspace import Workspace
 from lazyds.sources.archives.inputs import Archives, Folder
 from lazyds.sources.archives.members import MemberIndex
+from lazyds.sources.archives.saved_listing import list_archives
 
 # Raise this when what a stage holds changes, so that old ones are not read.
 VERSION = 1
@@ -23,7 +24,7 @@ def open_members(workspace: Workspace, inputs: Archives | Folder) -> MemberIndex
 
     def save(index: MemberIndex) -> None:
         if archives:
-            listing.add_archives(archives)
+            list_archives(workspace, listing, archives)
         facts = {"key": key, "other_files": listing.examples, "report": asdict(listing.report)}
         index.save_listing(listing, [file for file, _, _ in archives], inputs.label, facts)
 

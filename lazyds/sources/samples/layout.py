@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from lazyds.errors import SourceError
+from lazyds.fetch.workspace import Workspace
 from lazyds.model.arrays import pack_text
 from lazyds.model.column import TEXT
 from lazyds.model.runs import Rows, offsets_of
@@ -22,6 +23,7 @@ from lazyds.sources.samples.contents import ArrayForm
 from lazyds.sources.samples.grouping import group_members, incomplete_rows
 from lazyds.sources.samples.kinds import FieldKind, kind_by_suffix
 from lazyds.sources.samples.patterns import FieldPatterns
+from lazyds.sources.samples.saved_survey import findings_apart
 from lazyds.sources.samples.survey import Survey
 from lazyds.sources.saved_index import SavedIndex
 
@@ -37,7 +39,9 @@ class LayoutOptions:
     skip_errors: bool
 
 
-def save_layout(index: MemberIndex, options: LayoutOptions, stage: SavedIndex) -> None:
+def save_layout(
+    workspace: Workspace, index: MemberIndex, options: LayoutOptions, stage: SavedIndex
+) -> None:
     """Group the files of `index`, drop the samples that must go, and record the rest in `stage`."""
     patterns = FieldPatterns(options.fields)
     groups = group_members(index, patterns)
@@ -50,7 +54,10 @@ def save_layout(index: MemberIndex, options: LayoutOptions, stage: SavedIndex) -
     incomplete = incomplete_rows(index, groups, patterns, skip=options.skip_missing)
     rows = np.delete(np.arange(len(groups.names)), incomplete)
     survey = Survey(index, groups.members[rows], kinds, options.is_sized, options.skip_errors)
-    findings = [survey.findings(number) for number in range(len(kinds))]
+    if workspace.per_file:
+        findings = findings_apart(workspace, survey)
+    else:
+        findings = [survey.findings(number) for number in range(len(kinds))]
     errors = {
         at: each
         for found in findings

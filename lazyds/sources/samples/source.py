@@ -12,9 +12,11 @@ from lazyds.fetch.workspace import Workspace
 from lazyds.imaging.decode import MAX_PIXELS
 from lazyds.imaging.fields import layout_of
 from lazyds.model.table import SAMPLE, Table
-from lazyds.source_protocol import Identity, Review
+from lazyds.source_protocol import Division, Identity, Review
+from lazyds.sources.archives.division import packed, parts_of
 from lazyds.sources.archives.inputs import Archives, Folder, locate
 from lazyds.sources.archives.listing import MemberFilter
+from lazyds.sources.archives.members import MemberIndex
 from lazyds.sources.archives.report import Report
 from lazyds.sources.options import check_choice, check_whole, freeze_options, source_class
 from lazyds.sources.samples.index import open_members
@@ -91,6 +93,16 @@ class Samples:
         return Identity(inputs.name, inputs.digests(workspace), options=options)
 
     def read(self, workspace: Workspace) -> Table:
+        return self._open(workspace)[0]
+
+    def _divide(self, workspace: Workspace) -> Division:
+        inputs = packed(self._locate(workspace))
+        table, index, samples = self._open(workspace)
+        members = [samples[f"members_{number}"] for number in range(len(self.fields))]
+        parts, owners = parts_of(workspace, inputs, index, members, samples.facts["fields"])
+        return Division(table, list(self.fields), parts, owners, ("names",))
+
+    def _open(self, workspace: Workspace) -> tuple[Table, MemberIndex, SavedIndex]:
         inputs = self._locate(workspace)
         index = open_members(workspace, inputs)
         options = LayoutOptions(
@@ -101,11 +113,11 @@ class Samples:
             skip_errors=self.on_error == "skip",
         )
         key = [index.facts["key"], list(self.fields), asdict(options)]
-        save = partial(save_layout, index, options)
+        save = partial(save_layout, workspace, index, options)
         samples = SavedIndex.made(workspace, "samples", inputs.name, key, save)
         for stage in (index, samples):
             inputs.report.add(Report(**stage.facts["report"]))
-        return table_of(index, samples, self.size, inputs.report.tell(inputs.label))
+        return table_of(index, samples, self.size, inputs.report.tell(inputs.label)), index, samples
 
     def _review(self, table: Table, workspace: Workspace) -> Review:
         untold = [name for name in self.fields if name not in (self.kinds or {})]

@@ -7,10 +7,11 @@ from functools import partial
 from lazyds.fetch.locate import Checksums, File, Paths, freeze_paths
 from lazyds.fetch.workspace import Workspace
 from lazyds.model.table import Table
-from lazyds.source_protocol import Identity, Review
+from lazyds.source_protocol import Division, Identity, Review
+from lazyds.sources.arrays.division import LINKED, divide
 from lazyds.sources.arrays.options import ArrayOptions, Dims, SampleDim
 from lazyds.sources.arrays.review import review_arrays
-from lazyds.sources.arrays.table import table_of
+from lazyds.sources.arrays.table import JoinedFiles, join_files
 from lazyds.sources.hdf5.arrays.described import describe
 from lazyds.sources.hdf5.arrays.links import Link, linked_digests
 from lazyds.sources.hdf5.arrays.walk import ArrayWalk
@@ -79,17 +80,25 @@ class HDF5:
                 )
             digests += others
             linked.append(len(others))
-        options = {"group": group_path(self.group), **({"linked": linked} if any(linked) else {})}
+        options = {"group": group_path(self.group), **({LINKED: linked} if any(linked) else {})}
         return Identity(files[0].stem, digests, self.keys, options | ArrayOptions.of(self).in_key())
 
     def read(self, workspace: Workspace) -> Table:
+        return self._joined(workspace).table
+
+    def _divide(self, workspace: Workspace) -> Division:
+        joined = self._joined(workspace)
+        files = find_files(workspace, self.path, self.checksum, self.unpacked_checksum)
+        return divide(joined, files, self.identify(workspace))
+
+    def _joined(self, workspace: Workspace) -> JoinedFiles:
         files = find_files(workspace, self.path, self.checksum, self.unpacked_checksum)
         walks = [self._walk(workspace, file, workspace.fetch(file)) for file in files]
         group, chosen = variable_name(group_path(self.group)), self.keys is not None
         for walk in () if chosen else walks:
             refuse_pandas_store(walk.file.label, walk.variables, walk.attrs)
         described = [describe(workspace, walk, group, self.sample_dim) for walk in walks]
-        return table_of(described, ArrayOptions.of(self), chosen=chosen, group=group)
+        return join_files(described, ArrayOptions.of(self), chosen=chosen, group=group)
 
     def _review(self, table: Table, workspace: Workspace) -> Review:
         files = workspace.find(self.path, self.checksum, self.unpacked_checksum)

@@ -1,6 +1,5 @@
 """Deciding which keys, records and conformers stay, and saving the index of them."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,14 +17,13 @@ from lazyds.sources.hdf5.records.keys import ATOMIC_NUMBERS, UNKNOWN
 from lazyds.sources.hdf5.records.kinds import Axes
 from lazyds.sources.hdf5.records.layout import ConformerRuns, dims_of, lay_out, table_of
 from lazyds.sources.hdf5.records.options import AxisKind, RecordOptions
-from lazyds.sources.hdf5.records.pattern_walk import PatternWalk
-from lazyds.sources.hdf5.records.survey import RecordWalk, Survey, survey_files
+from lazyds.sources.hdf5.records.survey import Survey
 from lazyds.sources.hdf5.records.variables import Variable, key_variables
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.storage.local import LocalFile
 
 # Raise it whenever the same files and options would give another index.
-FORMAT = 2
+FORMAT = 3
 _MOST_NAMED = 20
 _REASONS = {
     "missing_key": "lacking a key",
@@ -35,12 +33,8 @@ _REASONS = {
 }
 
 
-def build(
-    files: Sequence[LocalFile], names: Sequence[str], options: RecordOptions, index: SavedIndex
-) -> None:
-    """Fill an empty index of some files. Under `record=`, records are named after their `names`."""
-    walk = functools.partial(PatternWalk, names=names) if options.record else RecordWalk
-    survey = survey_files(files, options, walk)
+def build(survey: Survey, options: RecordOptions, index: SavedIndex) -> None:
+    """Fill an empty index of the files that were surveyed."""
     if not options.keys:
         check_depth(survey, options)
     try:

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lazyds.errors import SourceError
 from lazyds.model.runs import Rows
+from lazyds.sources.hdf5.names import name_text
 from lazyds.sources.hdf5.records.options import AxisKind
 from lazyds.sources.hdf5.types import Leaf, leaves, value_dtype
 
@@ -80,6 +82,15 @@ class Key:
     def is_attr(self) -> bool:
         """Whether the key is an attr in every record that has it."""
         return set(self.entries[2::4]) == {IN_ATTR}
+
+    def note(self, tag: AxisKind | None, property_type: str | None, label: str) -> None:
+        """Take in what one more file declares of it."""
+        if tag and self.tag and tag != self.tag:
+            raise SourceError(
+                f"{name_text(self.path)!r} is tagged {tag} in {label}, but {self.tag} in an "
+                "earlier file. Open the files apart."
+            )
+        self.tag, self.property_type = self.tag or tag, self.property_type or property_type
 
     def by_record(self, records: int) -> "KeyPlaces":
         """The entries, with `UNKNOWN` for the records that have none."""

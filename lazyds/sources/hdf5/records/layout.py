@@ -54,6 +54,9 @@ def lay_out(
         return table
 
     arrays: dict[str, Array] = {"owners": stepped(owners, 0)}
+    file_of = np.array(survey.file_of)
+    within = np.arange(len(file_of)) - np.searchsorted(file_of, file_of)
+    arrays["runs"] = np.stack([file_of[runs.record], within[runs.record], runs.first, runs.length])
     arrays["name_bytes"], arrays["name_bounds"] = pack_text(survey.names[each] for each in records)
     groups = survey.groups + survey.holders
     arrays["group_bytes"] = np.frombuffer(b"".join(groups), np.uint8)
@@ -81,6 +84,7 @@ def lay_out(
                 "dtype": "text" if leaf.dtype == TEXT else leaf.dtype.str,
                 "row_shape": [*variable.row_shape, *leaf.shape],
                 "is_repeated": not variable.has_conformers and not variable.dim,
+                "has_conformers": variable.has_conformers,
                 "path": variable.key.path.hex(),
                 "field": leaf.field,
                 "stored": stored,

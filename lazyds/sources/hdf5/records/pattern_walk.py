@@ -2,6 +2,7 @@
 
 import contextlib
 import fnmatch
+import functools
 import itertools
 import re
 from collections.abc import Callable, Sequence
@@ -34,6 +35,11 @@ def file_names(files: Sequence[File]) -> list[str]:
     else:
         names = {location: f"{each[-1]}#{i}" for i, (location, each) in enumerate(parts.items())}
     return [names[file.location] for file in files]
+
+
+def walk_for(options: RecordOptions, names: Sequence[str]) -> Callable[..., RecordWalk]:
+    """The pass that some options need. Under `record=`, records are named after files' `names`."""
+    return functools.partial(PatternWalk, names=names) if options.record else RecordWalk
 
 
 class PatternWalk(RecordWalk):

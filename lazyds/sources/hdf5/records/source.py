@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, replace
-from functools import partial
 from typing import Any, Literal
 
 from lazyds.digests import digest_json
@@ -12,11 +11,12 @@ from lazyds.fetch.workspace import Workspace
 from lazyds.fingerprint.released_names import released_fields
 from lazyds.model.attrs import join_attrs
 from lazyds.model.table import Table
-from lazyds.source_protocol import Identity, Review
+from lazyds.source_protocol import Division, Identity, Review
 from lazyds.sources.hdf5.attrs import read_attrs
 from lazyds.sources.hdf5.handles import find_files, opened
 from lazyds.sources.hdf5.names import Keys, paths_by_name, variable_name
 from lazyds.sources.hdf5.records import index
+from lazyds.sources.hdf5.records.division import divide
 from lazyds.sources.hdf5.records.doubts import doubts_about
 from lazyds.sources.hdf5.records.layout import table_of
 from lazyds.sources.hdf5.records.options import (
@@ -26,7 +26,9 @@ from lazyds.sources.hdf5.records.options import (
     element_rules,
     record_pattern,
 )
-from lazyds.sources.hdf5.records.pattern_walk import file_names
+from lazyds.sources.hdf5.records.pattern_walk import file_names, walk_for
+from lazyds.sources.hdf5.records.saved_survey import survey_apart
+from lazyds.sources.hdf5.records.survey import survey_files
 from lazyds.sources.options import freeze_options, frozen_names, group_path, source_class
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.storage.local import LocalFile
@@ -91,16 +93,32 @@ class Records:
 
     def read(self, workspace: Workspace) -> Table:
         """Give the samples lazily. The first call for some files and options indexes them."""
+        return self._read(workspace)[0]
+
+    def _divide(self, workspace: Workspace) -> Division:
+        table, saved = self._read(workspace)
+        files = find_files(workspace, self.path, self.checksum, self.unpacked_checksum)
+        return divide(workspace, files, saved, table, prefixed=self.record is not None)
+
+    def _read(self, workspace: Workspace) -> tuple[Table, SavedIndex]:
         found = find_files(workspace, self.path, self.checksum, self.unpacked_checksum)
         files, options = [workspace.fetch(file) for file in found], self._options()
         names = file_names(found) if options.record else []
-        key = [index.FORMAT, [file.stamp for file in files], released_fields(options), *names]
-        save = partial(index.build, files, names, options)
+        how = [index.FORMAT, released_fields(options)]
+
+        def save(empty: SavedIndex) -> None:
+            if workspace.per_file:
+                survey = survey_apart(workspace, files, names, options, how)
+            else:
+                survey = survey_files(files, options, walk_for(options, names))
+            index.build(survey, options, empty)
+
+        key = [*how, [file.stamp for file in files], *names]
         saved = SavedIndex.made(workspace, "index", found[0].stem, key, save)
         table = table_of(saved.facts, saved.column, files)
         if report := index.describe_dropped(table.attrs):
             warn(f"{index.label_of(files)}: {report}")
-        return replace(table, attrs={**_file_attrs(files, options.group), **table.attrs})
+        return replace(table, attrs={**_file_attrs(files, options.group), **table.attrs}), saved
 
     def _review(self, table: Table, workspace: Workspace) -> Review:
         files = workspace.find(self.path, self.checksum, self.unpacked_checksum)

@@ -268,13 +268,8 @@ class RecordWalk:
         attrs = {} if isinstance(member, h5a.AttrID) else read_attrs(h5py.Dataset(member))
         tag, about = TAGS.get(str(attrs.get("format"))), attrs.get("property_type")
         key = self.keys[path] = self.survey.keys.setdefault(name_text(path), Key(path))
-        if tag and key.tag and tag != key.tag:
-            raise SourceError(
-                f"{name_text(path)!r} is tagged {tag} in {self.label}, but {key.tag} in an earlier "
-                "file. Open the files apart."
-            )
-        key.tag, key.is_image = key.tag or tag, variable_name(path) in self.images
-        key.property_type = key.property_type or (about if isinstance(about, str) else None)
+        key.note(tag, about if isinstance(about, str) else None, self.label)
+        key.is_image = variable_name(path) in self.images
         return key
 
     def dtype(self, stored: h5t.TypeID) -> tuple[np.dtype[Any], bool]:
