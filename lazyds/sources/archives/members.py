@@ -15,7 +15,7 @@ from lazyds.model.runs import Rows, group_by, offsets_of
 from lazyds.progress import printable
 from lazyds.sources.archives.listing import Listing, fingerprint
 from lazyds.sources.archives.tar import member_text
-from lazyds.sources.archives.zip_reading import MemberRead, read_members, refuse_unreadable
+from lazyds.sources.archives.zip_reading import read_members, refuse_unreadable
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.storage.local import LocalFile, Stamp
 from lazyds.storage.ranges import fill_ranges
@@ -101,24 +101,18 @@ class MemberIndex(SavedIndex):
                     fill_ranges(file, [(skip, view[begin:end])], root)
             return
         for scope, chosen in group_by(self["scopes"][members].astype(np.int64)):
-            file, spans = self._archive(scope), pieces[chosen].tolist()
-            if self._zipped[scope]:
-                self._fill_zipped(file, members[chosen], view, spans)
-            else:
-                file.read_into((place + skip, view[a:b]) for a, b, skip, place in spans)
+            self._fill_from(scope, members[chosen], view, pieces[chosen])
 
-    def _fill_zipped(
-        self, file: LocalFile, members: Rows, view: memoryview, spans: list[list[int]]
-    ) -> None:
+    def _fill_from(self, scope: int, members: Rows, view: memoryview, pieces: Rows) -> None:
+        file = self._archive(scope)
+        if not self._zipped[scope]:
+            file.read_into((place + skip, view[a:b]) for a, b, skip, place in pieces.tolist())
+            return
         packings, sizes = self["packings"][members], self["sizes"][members]
         describe = partial(self._describe, members)
         refuse_unreadable(packings, sizes, describe)
-        described = zip(spans, sizes.tolist(), packings.tolist(), strict=True)
-        reads = [
-            MemberRead(place, size, packing, skip, view[a:b])
-            for (a, b, skip, place), size, packing in described
-        ]
-        read_members(file, file.stamp.size, reads, describe)
+        reads = np.column_stack([pieces, sizes, packings])
+        read_members(file, file.stamp.size, view, reads, describe)
 
     def _archive(self, scope: int) -> LocalFile:
         path, label, stamp = self.facts["files"][self.facts["scopes"][scope][0]]

@@ -1,8 +1,6 @@
 """The content of a zip's members, inflated and held to their CRCs."""
 
-import struct
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
 import numpy as np
 
@@ -11,7 +9,6 @@ from zlib_ng import zlib_ng
 
 from lazyds.errors import SourceError
 from lazyds.fetch.unpack import GRACE_BYTES, LIMIT_VARIABLE, chosen_limit
-from lazyds.model.column import Array
 from lazyds.model.runs import Rows
 from lazyds.progress import format_bytes, printable
 from lazyds.sources.archives.zip_directory import (
@@ -19,10 +16,10 @@ from lazyds.sources.archives.zip_directory import (
     ENCRYPTED,
     HEADER_BYTES,
     STORED,
-    Packing,
 )
 from lazyds.storage.ranges import RangeReader
 
+_OFFSET, _HEADER, _PACKED_SIZE = 3, 5, 6
 _METHODS = {9: "Deflate64", 12: "bzip2", 14: "LZMA", 93: "zstd", 95: "xz", 98: "PPMd"}
 
 
@@ -32,8 +29,9 @@ class BadMemberError(SourceError):
 
 def refuse_unreadable(packings: Rows, sizes: Rows, describe: Callable[[int], str]) -> None:
     """Raise for the first member that the directory alone shows to be unreadable."""
-    methods, limit = packings[:, 2], chosen_limit() or GRACE_BYTES
-    sound = np.where(methods == STORED, sizes == packings[:, 1], methods == DEFLATED)
+    _, packed_sizes, methods, _ = packings.T
+    limit = chosen_limit() or GRACE_BYTES
+    sound = np.where(methods == STORED, sizes == packed_sizes, methods == DEFLATED)
     sound &= (methods == STORED) | (sizes <= limit)
     if sound.all():
         return
@@ -57,54 +55,47 @@ def refuse_unreadable(packings: Rows, sizes: Rows, describe: Callable[[int], str
     raise BadMemberError(f"{printable(describe(row))} {finding}.")
 
 
-class MemberRead(NamedTuple):
-    """A member, and the buffer to fill with its content from `skip` on."""
-
-    offset: int
-    size: int
-    packing: Sequence[int]
-    skip: int
-    room: memoryview
-
-
 def read_members(
-    file: RangeReader, end: int, reads: Sequence[MemberRead], describe: Callable[[int], str]
+    file: RangeReader, end: int, out: memoryview, reads: Rows, describe: Callable[[int], str]
 ) -> None:
-    """Fill each read's buffer from a zip of `end` bytes. A part is checked by reading the whole."""
-    if not (failed := _read_all(file, reads)):
+    """Fill `out` from a zip of `end` bytes. A part of a member is checked by reading the whole.
+
+    Args:
+        reads: A row for each member: where it begins and ends in `out`, how much of its content
+            to skip, its likely offset, its size, and then its `Packing`.
+    """
+    if not len(failed := _read_all(file, out, reads)):
         return
-    headers = [memoryview(bytearray(HEADER_BYTES)) for _ in failed]
-    packings = [Packing(*reads[row].packing) for row in failed]
-    file.read_into((each.header, room) for each, room in zip(packings, headers, strict=True))
-    again = []
-    for row, packing, header in zip(failed, packings, headers, strict=True):
-        offset = packing.header + HEADER_BYTES + sum(struct.unpack("<HH", header[-4:]))
-        if offset == reads[row].offset or offset + packing.packed_size > end:
-            raise _damaged(describe(row))
-        again.append(reads[row]._replace(offset=offset))
-    for place in _read_all(file, again):
-        raise _damaged(describe(failed[place]))
+    again = reads[failed]
+    headers = np.empty((len(failed), HEADER_BYTES), np.uint8)
+    file.read_into(zip(again[:, _HEADER].tolist(), (row.data for row in headers), strict=True))
+    # A header ends with the lengths of the name and of the extra fields that follow it.
+    lengths = headers[:, -4:].copy().view("<u2").sum(axis=1, dtype=np.int64)
+    offsets = again[:, _HEADER] + HEADER_BYTES + lengths
+    hopeless = (offsets == again[:, _OFFSET]) | (offsets + again[:, _PACKED_SIZE] > end)
+    again[:, _OFFSET] = offsets
+    bad = np.flatnonzero(hopeless) if hopeless.any() else _read_all(file, out, again)
+    if len(bad):
+        raise _damaged(describe(int(failed[bad[0]])))
 
 
-def _read_all(file: RangeReader, reads: Sequence[MemberRead]) -> list[int]:
+def _read_all(file: RangeReader, out: memoryview, reads: Rows) -> Rows:
     """Read each member at its offset, and tell which did not come out right."""
-    buffers = [
-        room if method == STORED and len(room) == size else _scratch(packed_size).data
-        for _, size, (_, packed_size, method, _), _, room in reads
-    ]
-    file.read_into((read[0], data) for read, data in zip(reads, buffers, strict=True))
-    failed = []
-    for row, (_, size, (_, _, method, crc), skip, room) in enumerate(reads):
+    begins, ends, _, offsets, sizes, _, _, methods, crcs = reads.T
+    buffers = list(map(out.__getitem__, map(slice, begins.tolist(), ends.tolist())))
+    # Whole stored members, the usual case, go straight to their place.
+    indirect = np.flatnonzero((methods != STORED) | (ends - begins != sizes)).tolist()
+    for row in indirect:
+        buffers[row] = np.empty(reads[row, _PACKED_SIZE], np.uint8).data
+    file.read_into(zip(offsets.tolist(), buffers, strict=True))
+    found = np.fromiter(map(zlib_ng.crc32, buffers), np.int64, len(buffers))
+    for row, read in zip(indirect, reads[indirect].tolist(), strict=True):
+        begin, end, skip, _, size, _, _, method, _ = read
         content = buffers[row] if method == STORED else _inflated(buffers[row], size)
-        if len(content) != size or zlib_ng.crc32(content) != crc:
-            failed.append(row)
-        elif content is not room:
-            room[:] = content[skip : skip + len(room)]
-    return failed
-
-
-def _scratch(size: int) -> Array:
-    return np.empty(size, np.uint8)
+        if len(content) == size:
+            out[begin:end] = content[skip : skip + end - begin]
+        found[row] = zlib_ng.crc32(content) if len(content) == size else -1
+    return np.flatnonzero(found != crcs)
 
 
 def _inflated(data: memoryview, size: int) -> memoryview:
