@@ -1,5 +1,6 @@
 """Masks: pictures whose values are ids, and so must never be converted, scaled or blended."""
 
+import io
 import re
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -16,6 +17,7 @@ from lazyds.model.column import Array
 ENCODED_MASK_ATTRS: Mapping[str, Any] = MappingProxyType({"encoded": "mask"})
 DECODED_MASK_ATTRS: Mapping[str, Any] = MappingProxyType({"is_mask": True})
 
+_NPY_MAGIC = b"\x93NUMPY"
 _PNG_DEPTH_AT = 24
 _WHITE_IS_ZERO = 0
 _NETPBM_MAXIMUM = re.compile(rb"P[2356](?:(?:\s|#[^\r\n]*[\r\n])+(\d+)){3}")
@@ -23,7 +25,7 @@ _NETPBM_HEADER_BYTES = 4096
 
 
 def decode_mask(data: ImageBytes, *, name: str = "a mask", exif_orientation: bool = False) -> Array:
-    """The ids in an image file, as (y, x): uint8 up to 8 bits, then uint16, then int32.
+    """The ids in an image or `.npy` file, as (y, x): uint8 up to 8 bits, then uint16, then int32.
 
     A palette file gives its indices. Alpha is dropped, and a colour file whose three channels are
     equal gives that one value.
@@ -34,12 +36,26 @@ def decode_mask(data: ImageBytes, *, name: str = "a mask", exif_orientation: boo
     if not exif_orientation and (indices := palette_indices(data)) is not None:
         return indices
     with explained(name, data):
+        if bytes(data[: len(_NPY_MAGIC)]) == _NPY_MAGIC:
+            return _saved_ids(np.load(io.BytesIO(bytes(data)), allow_pickle=False))
         image = load_image(data)
         turn = upright_turn(image) if exif_orientation else None
         ids = np.asarray(image if turn is None else image.transpose(turn))
         if image.mode in ("P", "PA"):
             return ids if ids.ndim == 2 else ids[..., 0].copy()
         return _as_stored(_one_channel(ids, image.mode), image, data)
+
+
+def _saved_ids(ids: Array) -> Array:
+    if ids.ndim != 2 or ids.dtype.kind not in "biu" or not ids.size:
+        raise ValueError(
+            f"a mask holds one whole number for each pixel, and this array is {ids.dtype} of shape "
+            f"{ids.shape}"
+        )
+    dtype = next((each for each in ("u1", "u2") if np.can_cast(ids.dtype, each)), "i4")
+    if ((narrowed := ids.astype(dtype, order="C")) != ids).any():
+        raise ValueError("its ids do not fit in 32 bits")
+    return narrowed
 
 
 def _one_channel(pixels: Array, mode: str) -> Array:

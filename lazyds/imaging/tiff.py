@@ -11,6 +11,10 @@ TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _WHITE_IS_ZERO, _BLACK_IS_ZERO = 0, 1
 _ALPHAS = ((1,), (2,))
 _UNCOMPRESSED, _BAND_BY_BAND = 1, 2
+_TAGS = (
+    *(Tag.ImageWidth, Tag.StripOffsets, Tag.TileOffsets, Tag.Compression, Tag.PlanarConfiguration),
+    *(Tag.SamplesPerPixel, Tag.BitsPerSample, Tag.ExtraSamples, Tag.PhotometricInterpretation),
+)
 _AS_ARRAY = "lazyds.Samples reads its stored values, with kinds={'image': 'array'}"
 
 
@@ -54,7 +58,7 @@ def _first_tags(stream: io.BytesIO) -> dict[int, Any]:
                 tags = ImageFileDirectory_v2(header if header[2:3] == b"+" else header[:8])
                 stream.seek(tags.next)
                 tags.load(stream)
-                return dict(tags)
+                return {tag: tags[tag] for tag in _TAGS if tag in tags}
         return {}
     finally:
         stream.seek(0)

@@ -87,7 +87,9 @@ def _npy_layout(data: memoryview, size: int) -> tuple[ArrayForm, Any, int]:
     """A `.npy` file's stored form, its order, and where its values start."""
     length_bytes = 2 if data[6] == 1 else 4
     offset = 8 + length_bytes + int.from_bytes(data[8 : 8 + length_bytes], "little")
-    if len(data) < offset <= size or offset > HEAD_BYTES:
+    if offset > size:
+        raise ValueError("it is cut short in its header")
+    if offset > HEAD_BYTES:
         raise ValueError("its header is damaged, or lists many named fields. Save a plain array")
     form, order = _npy_header(bytes(data[:offset]))
     if size < (needed := offset + math.prod(form.shape) * form.dtype.itemsize):

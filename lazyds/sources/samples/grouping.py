@@ -1,7 +1,8 @@
 """Which files of an index make up each sample."""
 
+from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -28,7 +29,7 @@ class Groups:
 
     names: list[str]
     members: Rows
-    examples: list[dict[str, str]] = field(default_factory=list)
+    examples: list[dict[str, str]]
 
 
 def group_members(index: MemberIndex, patterns: FieldPatterns) -> Groups:
@@ -55,22 +56,22 @@ def _grouped(
     width = len(patterns.fields)
     examples: list[dict[str, str]] = [{} for _ in range(width)]
     rows: dict[str, int] = {}
-    slots = np.full(len(index["sizes"]), -1)
+    members, vacant = array("q"), array("q", [-1] * width)
     for member, (prefix, path) in enumerate(_paths(index)):
         if found := patterns.match(prefix, path):
             number, name = found
             row = rows.setdefault(prefix + name if by_archive else name, len(rows))
-            slots[member] = row * width + number
+            slot = row * width + number
+            if slot >= len(members):
+                members += vacant
+            if members[slot] >= 0:
+                return members[slot], member
+            members[slot] = member
             examples[number].setdefault(suffix_of(path[-16:]), path)
-    matched = np.flatnonzero(slots >= 0)
-    members = np.full(len(rows) * width, -1)
-    members[slots[matched]] = matched
-    if len(lost := matched[members[slots[matched]] != matched]):
-        return int(lost[0]), int(members[slots[lost[0]]])
     # The first sort settles names that differ only in case or in leading zeros.
     names = sorted(sorted(rows), key=sort_key)
     order = np.fromiter(map(rows.__getitem__, names), np.int64, len(names))
-    return Groups(names, members.reshape(len(rows), width)[order], examples)
+    return Groups(names, np.asarray(members, np.int64).reshape(len(rows), width)[order], examples)
 
 
 def _paths(index: MemberIndex) -> Iterator[tuple[str, str]]:
