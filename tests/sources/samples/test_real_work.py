@@ -56,7 +56,7 @@ def test_both_adapters_keep_masks_with_their_images(tmp_path, size):
     adapters = pytest.importorskip("lazyds.torch")
     members, _ = segmentation_set([(16, 16)] * 6)
     source = lazyds.Samples(write_folder(tmp_path / "set", members), BESIDE, kinds=MASK, size=size)
-    augment = [adapters.RandomFlip()]
+    augment = [adapters.Flip()]
     for ds in (lazyds.open(source), lazyds.materialize(source)):
         items = adapters.MapDataset(ds, augment=augment)
         assert all(
