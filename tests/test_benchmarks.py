@@ -9,6 +9,7 @@ import pytest
 
 pytest.importorskip("torch")
 
+from benchmarks import samples
 from benchmarks.contenders import CONTENDERS, open_memmap
 from benchmarks.trials import Reader
 from benchmarks.workloads import WrongDataError, workloads
@@ -58,6 +59,11 @@ def test_the_growth_benchmark_runs():
     assert done.returncode == 0, (done.stdout, done.stderr)
     (fetched,) = (line for line in done.stdout.splitlines() if ": rows fetched, HTTP" in line)
     assert "met" in fetched
+
+
+@pytest.mark.slow
+def test_the_samples_benchmark_runs(tmp_path):
+    assert samples.open_and_read(samples.write_shards(tmp_path / "shards", 5), tmp_path, 500) > 0
 
 
 @pytest.mark.slow
