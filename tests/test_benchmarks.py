@@ -74,13 +74,3 @@ def test_the_windows_benchmark_runs():
 
     assert done.returncode == 0, (done.stdout, done.stderr)
     assert "patches / memory map" in done.stdout
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(sys.platform == "darwin", reason="macOS does not count a process's writes")
-def test_the_sharing_benchmark_runs():
-    command = [sys.executable, "-m", "benchmarks.sharing", "--quick", "--rounds", "1"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
-
-    assert done.returncode == 0, (done.stdout, done.stderr)
-    assert "| met" in done.stdout

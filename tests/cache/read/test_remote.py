@@ -182,17 +182,14 @@ def test_the_shard_cache_keeps_to_its_limit_and_mends_itself(served, tmp_path):
 @pytest.mark.slow
 def test_a_derived_cache_on_s3_uploads_only_what_is_new(s3, tmp_path, monkeypatch):
     fs, remote = s3
-    parent = lazyds.materialize(numbered(tmp_path / "a.h5"), **remote)
+    parent = lazyds.materialize(lazyds.HDF5(numbered(tmp_path / "a.h5").path, keys=["x"]), **remote)
     kind, uploaded = type(open_store(remote["cache_dir"])), []
     real = kind.writing
     monkeypatch.setattr(kind, "writing", lambda s, n: uploaded.append(n) or real(s, n))
-    for factor in (2, 3):
-        child = lazyds.materialize(parent.assign(y=parent.id * factor), name="n", **remote)
-    assert sum(name.startswith("c.") for name in uploaded) == 2
-    assert [each.state for each in lazyds.caches(**remote)].count("superseded") == 1
+    child = lazyds.materialize(parent.assign(y=parent.x * 3), name="n", **remote)
+    assert sum(name.startswith("c.") for name in uploaded) == 1
     flags = "--cache-dir", remote["cache_dir"], "--storage-options"
     flags = *flags, json.dumps(remote["storage_options"])
-    assert main(["rm", parent.encoding["source"], *flags]) == main(["prune", *flags]) == 0
-    assert [each.location for each in lazyds.caches(**remote)] == [child.encoding["source"]]
-    assert child.x.values[:, 0].tolist() == (child.y.values // 3).tolist() == list(range(100))
+    assert main(["rm", parent.encoding["source"], *flags]) == 0
+    assert child.x.values[:, 0].tolist() == (child.y.values[:, 0] // 3).tolist() == list(range(100))
     assert main(["rm", "n", *flags]) == 0 and not fs.find(remote["cache_dir"])

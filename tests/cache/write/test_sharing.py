@@ -223,6 +223,9 @@ KILLED_EVERYWHERE = """
     import itertools, os, shutil, signal, sys, dask, lazyds, zarr
     source, folder = sys.argv[1:]
     dask.config.set(scheduler="synchronous")
+    # So that each child need not import what a build does.
+    warm = lazyds.open(source)
+    lazyds.materialize(warm.assign(y=warm.id * 2), cache_dir=f"{folder}-warm")
     for fatal in itertools.count():
         here = shutil.copytree(os.environ["LAZYDS_CACHE"], f"{folder}/{fatal}")
         if not (child := os.fork()):
