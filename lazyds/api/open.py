@@ -21,6 +21,7 @@ from lazyds.convert.blocks import Chunks
 from lazyds.convert.dataset import from_dataset, to_dataset, to_indexed_dataset
 from lazyds.digests import digest_json
 from lazyds.errors import CacheError, warn
+from lazyds.fetch.in_place import InPlaceWorkspace
 from lazyds.fetch.workspace import Workspace
 from lazyds.model.provenance import Root
 from lazyds.model.table import Table
@@ -107,8 +108,12 @@ def open(
     storage_options: StorageOptions = None,
     shard_cache: int | str | None = None,
     progress: bool | None = None,
+    download: bool = True,
 ) -> xr.Dataset:
     """Open a source or a cache as a lazy dataset. No sample data is read until it is asked for.
+
+    A file at a URL is first downloaded whole, unless `download=False`. Remote caches and Zarr
+    stores are always read in place.
 
     Args:
         source: A source such as `Images(...)`, or the path or URL of a source or a cache.
@@ -117,8 +122,11 @@ def open(
         storage_options: For fsspec, where a URL is given.
         shard_cache: Keep local copies of a remote cache's shards, up to a size such as `"50GB"`.
         progress: Whether to report on long work. The default is yes, unless `LAZYDS_PROGRESS=0`.
+        download: `False` reads a remote HDF5 file, tar or zip by byte ranges. It is then known by
+            its size and ETag, and a declared checksum is not checked.
     """
-    workspace = Workspace(cache_dir, storage_options=storage_options)
+    kind = Workspace if download else InPlaceWorkspace
+    workspace = kind(cache_dir, storage_options=storage_options)
     with showing(progress):
         found = resolve(source, workspace, storage_options)
         if isinstance(found, FinishedBuild):

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +16,7 @@ from lazyds.progress import log
 from lazyds.storage.checksums import SHA256, expect, kind
 from lazyds.storage.local import LocalFile
 from lazyds.storage.stages import Stage, StageFiles, StageNotes, file_name
-from lazyds.storage.urls import is_url
+from lazyds.storage.urls import is_url, unsigned
 
 
 @dataclass(frozen=True)
@@ -185,11 +184,6 @@ class FetchChain:
         return _ChainFile(replace(file, label=self.file.label), made.checksums[name])
 
 
-# The parts of a signed query, which change from day to day while the file stays the same.
-_SIGNATURE = re.compile(
-    r"(?i)(?<=[?&])(x-amz-[\w-]+|x-goog-[\w-]+|signature|expires|awsaccesskeyid|policy"
-    r"|key-pair-id|sig|se|st)=[^&]*"
-)
 T = TypeVar("T")
 
 
@@ -206,7 +200,7 @@ class CachedDownload:
             if file.location not in session.versions:
                 session.versions[file.location] = current_version(file.location, session.options)
             self.version = session.versions[file.location]
-            key = [re.sub(r"://[^/?]*@", "://", _SIGNATURE.sub("", file.location)), self.version]
+            key = [unsigned(file.location), self.version]
         self.stage = Stage(session.root, "download", file.name, key)
 
     def facts(self) -> dict[str, Any]:

@@ -55,7 +55,10 @@ class DamagedArchiveError(SourceError):
 def compression_of(file: LocalFile) -> str | None:
     """How a file is compressed, by its first bytes: servers and users both misname files."""
     with file.open() as handle:
-        head = handle.read(10)
+        return compression_in(handle.read(10))
+
+
+def compression_in(head: bytes) -> str | None:
     return next((name for name, magic in _MAGIC.items() if re.match(magic, head)), None)
 
 

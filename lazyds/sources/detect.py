@@ -11,14 +11,15 @@ from typing import Any
 import h5py
 
 from lazyds.errors import LazydsError, SourceError
+from lazyds.fetch.in_place import SourceFile, buffered, refuse_compressed, source_files
 from lazyds.fetch.locate import Checksums, File, Paths
 from lazyds.fetch.workspace import Workspace
-from lazyds.sources.archives.listing import SUFFIXES, buffered
+from lazyds.sources.archives.listing import SUFFIXES
 from lazyds.sources.archives.zip_directory import ZIP_MAGIC, zip_members
 from lazyds.sources.cifar import CIFAR
 from lazyds.sources.hdf5.arrays.source import HDF5
 from lazyds.sources.hdf5.foreign import HEAD_BYTES, refuse_other_format
-from lazyds.sources.hdf5.handles import opened
+from lazyds.sources.hdf5.handles import is_hdf5, opened
 from lazyds.sources.hdf5.records.source import Records
 from lazyds.sources.images.source import Images
 from lazyds.sources.npy import MAGIC
@@ -86,18 +87,20 @@ def _is_zarr(place: File, workspace: Workspace) -> bool:
 
 
 def _kind_by_bytes(workspace: Workspace, first: File, group: str) -> str:
-    local = workspace.fetch(first)
-    if h5py.is_hdf5(local.path):
-        return "records" if _holds_records(local, group) else "hdf5"
-    with local.open() as file:
-        head = file.read(HEAD_BYTES)
+    (content,) = source_files(workspace, [first])
+    if is_hdf5(content):
+        return "records" if _holds_records(content, group) else "hdf5"
+    with buffered(content) as reader:
+        head = reader.read(HEAD_BYTES)
+    refuse_compressed(content, head)
     if head.startswith(MAGIC):
         return "numpy"
     if head.startswith(ZIP_MAGIC):
-        state = [local.path, local.stamp]
-        return workspace.remember("kind", first.name, state, partial(_kind_of_zip, local))
-    if tarfile.is_tarfile(local.path):
-        return "images"
+        state = [content.label, content.stamp]
+        return workspace.remember("kind", first.name, state, partial(_kind_of_zip, content))
+    with buffered(content) as reader:
+        if tarfile.is_tarfile(reader):
+            return "images"
     refuse_other_format(first.label, head)
     found = f"it starts with {head!r}" if head else "it is empty"
     raise SourceError(
@@ -106,20 +109,20 @@ def _kind_by_bytes(workspace: Workspace, first: File, group: str) -> str:
     )
 
 
-def _kind_of_zip(file: LocalFile) -> str:
+def _kind_of_zip(file: SourceFile) -> str:
     nodes, has_node, endings = {each.encode() for each in NODE_FILES}, False, set()
     with buffered(file) as reader:
         for name, *_ in zip_members(reader, file.stamp.size, file.label, []):
             has_node = has_node or name.rpartition(b"/")[2] in nodes
             endings.add(name.endswith(b".npy"))
-    if has_node and is_store(ZipFiles(file)):
+    if has_node and (not isinstance(file, LocalFile) or is_store(ZipFiles(file))):
         return "zarr"
     return "numpy" if endings == {True} else "images"
 
 
-def _holds_records(local: LocalFile, path: str) -> bool:
+def _holds_records(content: SourceFile, path: str) -> bool:
     """Whether a group has modelforge's tags, molecules, or more alike groups than splits make."""
-    with opened(local) as file:
+    with opened(content) as file:
         root = file.get(path)
         if not isinstance(root, h5py.Group):
             return False

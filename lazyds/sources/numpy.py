@@ -24,6 +24,7 @@ class NumPy:
 
     Attributes:
         path: A path, a URL, a glob or a list of them. Several files are joined along `sample`.
+            A URL is downloaded whole.
         keys: The arrays to read: a list of names, or a mapping from new name to name.
         sample_dim: What counts the samples: an axis number, a name from `dims`, or `"file"`.
         dims: Names for the axes of the arrays that match each pattern.

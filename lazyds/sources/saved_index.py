@@ -27,7 +27,7 @@ class SavedIndex:
         """The index for a JSON `key`. `save` fills an empty one, if it has not been made yet."""
         return cls(workspace.stage(kind, name, key, lambda draft: save(cls(draft))))
 
-    def __reduce__(self) -> tuple[type[Self], tuple[Path]]:
+    def __reduce__(self) -> tuple[type[Self], tuple[Any, ...]]:
         return type(self), (self.folder,)
 
     def __getitem__(self, name: str) -> Array:

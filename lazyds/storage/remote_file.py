@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
+from lazyds.digests import digest_json
 from lazyds.errors import SourceError
 from lazyds.storage.failures import explained
 from lazyds.storage.origins import Response, open_url, web_validators
 from lazyds.storage.range_requests import RangeRequests, RangesIgnoredError, Request, web_client
 from lazyds.storage.ranges import Range
 from lazyds.storage.retry import retrying
-from lazyds.storage.urls import StorageOptions, own_options, redact
+from lazyds.storage.urls import StorageOptions, own_options, redact, unsigned
 from lazyds.storage.web import Answer
 
 # Ranges this close share a request, since the bytes between them cost less than a second one.
@@ -20,6 +21,18 @@ _REQUEST_BYTES = 4 << 20
 # How much is fetched before it is copied out and let go.
 _ROUND_BYTES = 64 << 20
 _REMEDY = "Check the network and try again."
+
+
+class RemoteStamp(NamedTuple):
+    """What changes whenever a remote file does. It holds no credential, so it may be saved.
+
+    Attributes:
+        place: A digest of the URL, since an ETag tells only the versions of one file apart.
+    """
+
+    size: int
+    etag: str
+    place: str
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,6 +68,10 @@ class RemoteFile:
     @property
     def label(self) -> str:
         return redact(self.url)
+
+    @property
+    def stamp(self) -> RemoteStamp:
+        return RemoteStamp(self.size, self.etag, digest_json(unsigned(self.url)))
 
     def __repr__(self) -> str:
         return f"RemoteFile({self.label!r}, size={self.size}, etag={self.etag!r})"

@@ -12,6 +12,11 @@ StorageOptions: TypeAlias = Mapping[str, Any] | None
 _USER = re.compile(r"://(?:[^/?]*|[^/?@:\[]*:(?!\d+/)[^@]*)@")
 # In an object store's key, `?` is a character like any other.
 _QUERY = re.compile(r"(?i)(https?://[^?#]*)[?#].*")
+# The parts of a signed query, which change from day to day while the file stays the same.
+_SIGNATURE = re.compile(
+    r"(?i)(?<=[?&])(x-amz-[\w-]+|x-goog-[\w-]+|signature|expires|awsaccesskeyid|policy"
+    r"|key-pair-id|sig|se|st)=[^&]*"
+)
 
 
 def is_url(location: str) -> bool:
@@ -37,6 +42,11 @@ def redact(location: str) -> str:
     # fsspec chains URLs, as in `zip://member::https://host/archive.zip`.
     links = re.split(r"::(?=\w+://)", location)
     return "::".join(_QUERY.sub(r"\1", _USER.sub("://", link)) for link in links)
+
+
+def unsigned(url: str) -> str:
+    """What says which file a URL means, and stays the same when its credentials are renewed."""
+    return re.sub(r"://[^/?]*@", "://", _SIGNATURE.sub("", url))
 
 
 def options_for(url: str, options: StorageOptions) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from lazyds.digests import digest_json
 from lazyds.errors import SourceError
 from lazyds.fetch.braces import brace_ranges
+from lazyds.fetch.in_place import SourceFile, source_files
 from lazyds.fetch.locate import Checksums, File, Paths, natural_order
 from lazyds.fetch.patterns import Pattern
 from lazyds.fetch.workspace import FileDigest, Workspace
@@ -16,7 +17,6 @@ from lazyds.sources.archives.listing import TAR_NAME, ZIP_NAME, Listing, MemberF
 from lazyds.sources.archives.members import open_loose
 from lazyds.sources.archives.report import Report, some
 from lazyds.sources.archives.tar import member_text
-from lazyds.storage.local import LocalFile
 from lazyds.storage.urls import is_url, normalize
 from lazyds.threads import map_files
 
@@ -45,10 +45,10 @@ class Archives:
     def digests(self, workspace: Workspace) -> list[FileDigest]:
         return [workspace.digest(file) for file in self.files]
 
-    def fetch(self, workspace: Workspace) -> list[tuple[LocalFile, str, str]]:
-        """Each tar on this machine, with its members' prefix and its stem."""
+    def fetch(self, workspace: Workspace) -> list[tuple[SourceFile, str, str]]:
+        """Each archive, ready to read, with its members' prefix and its stem."""
         scopes = [(f"{name}/", _stem(name)) for name in self.names] or [("", "")]
-        fetched = map(workspace.fetch, self.files)
+        fetched = source_files(workspace, self.files)
         return [(file, *scope) for file, scope in zip(fetched, scopes, strict=True)]
 
 

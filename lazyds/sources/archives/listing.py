@@ -1,25 +1,24 @@
 """Which files of some archives or of a folder are images or sidecars."""
 
-import io
 import os
 import re
 import stat
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
 
 from lazyds.errors import MissingFileError, SourceError
+from lazyds.fetch.in_place import SourceFile, buffered, refuse_compressed
 from lazyds.model.runs import Rows
 from lazyds.progress import printable, progress
 from lazyds.sources.archives import tar
 from lazyds.sources.archives.report import Report, some
 from lazyds.sources.archives.tar import member_text
 from lazyds.sources.archives.zip_directory import ZIP_MAGIC, Packing, zip_members
-from lazyds.storage.local import LocalFile, Stamp
+from lazyds.storage.local import Stamp
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif"),
@@ -113,14 +112,15 @@ class Listing:
             digest.update(part)
         return digest.hexdigest()
 
-    def add_archives(self, archives: Sequence[tuple[LocalFile, str, str]]) -> None:
+    def add_archives(self, archives: Sequence[tuple[SourceFile, str, str]]) -> None:
         """List some tars or zips, each given with its members' prefix and its stem."""
         total = sum(file.stamp.size for file, _, _ in archives)
         with progress("Indexing", total) as advance:
             for number, (file, prefix, stem) in enumerate(archives):
                 scope, size = Scope(number, prefix, stem), file.stamp.size
                 with buffered(file) as reader:
-                    if reader.read(4) in ZIP_MAGIC:
+                    refuse_compressed(file, head := reader.read(16))
+                    if head.startswith(ZIP_MAGIC):
                         self._add_zip(reader, size, file.label, scope)
                         advance(size)
                     else:
@@ -289,18 +289,6 @@ class Listing:
             if len(self.unread) < _UNREAD_EXAMPLES or ending not in self._unread_endings:
                 self.unread.append((scope, name))
                 self._unread_endings.add(ending)
-
-
-@contextmanager
-def buffered(file: LocalFile) -> Iterator[BinaryIO]:
-    """A handle for going through an archive's headers."""
-    with file.open() as handle:
-        # A few small members fit in the buffer, and a large one wastes little.
-        reader = io.BufferedReader(handle, 16384)
-        try:
-            yield reader
-        finally:
-            reader.detach()
 
 
 def fingerprint(stamp: Stamp) -> int:

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from io import FileIO
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 
 from lazyds.errors import MissingFileError, SourceError
+from lazyds.fetch.in_place import SourceFile
 from lazyds.model.column import Array
 from lazyds.model.runs import Rows, group_by, offsets_of
 from lazyds.progress import printable
@@ -19,16 +21,32 @@ from lazyds.sources.archives.zip_reading import read_members, refuse_unreadable
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.storage.local import LocalFile, Stamp
 from lazyds.storage.ranges import fill_ranges
-from lazyds.threads import cached_property
+from lazyds.storage.remote_file import RemoteFile
+from lazyds.threads import cached_property, read_ahead
+
+_ARCHIVES_AT_ONCE = 16
 
 
 class MemberIndex(SavedIndex):
     """The images and sidecars of an index, each known by its number. No handle outlives a read."""
 
+    def __init__(self, folder: Path, remote: Mapping[int, RemoteFile] | None = None) -> None:
+        """`remote` has the archives on servers, by number. Their credentials are never saved."""
+        super().__init__(folder)
+        self._remote = remote or {}
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Any, ...]]:
+        return type(self), (self.folder, self._remote)
+
+    def reading(self, files: Sequence[SourceFile]) -> Self:
+        """The index, able to reach those of its archives that are on servers."""
+        remote = {n: file for n, file in enumerate(files) if isinstance(file, RemoteFile)}
+        return type(self)(self.folder, remote)
+
     def save_listing(
         self,
         listing: Listing,
-        files: Sequence[LocalFile],
+        files: Sequence[SourceFile],
         label: str,
         facts: Mapping[str, Any],
         /,
@@ -42,7 +60,7 @@ class MemberIndex(SavedIndex):
         own = {
             "label": label,
             "root": None if files else label,
-            "files": [[file.path, file.label, file.stamp] for file in files],
+            "files": list(map(_saved, files)),
             "scopes": [[scope.file, scope.prefix] for scope in listing.scopes],
             "zipped": [scope.is_zip for scope in listing.scopes],
         }
@@ -100,8 +118,13 @@ class MemberIndex(SavedIndex):
                 with open_loose(root, name, place) as file:
                     fill_ranges(file, [(skip, view[begin:end])], root)
             return
-        for scope, chosen in group_by(self["scopes"][members].astype(np.int64)):
-            self._fill_from(scope, members[chosen], view, pieces[chosen])
+        jobs = [
+            partial(self._fill_from, scope, members[chosen], view, pieces[chosen])
+            for scope, chosen in group_by(self["scopes"][members].astype(np.int64))
+        ]
+        # A shuffled batch would otherwise wait for one remote shard after another.
+        threads = _ARCHIVES_AT_ONCE if self._remote and len(jobs) > 1 else 0
+        list(read_ahead(jobs, threads, len(jobs)))
 
     def _fill_from(self, scope: int, members: Rows, view: memoryview, pieces: Rows) -> None:
         file = self._archive(scope)
@@ -114,8 +137,10 @@ class MemberIndex(SavedIndex):
         reads = np.column_stack([pieces, sizes, packings])
         read_members(file, file.stamp.size, view, reads, describe)
 
-    def _archive(self, scope: int) -> LocalFile:
-        path, label, stamp = self.facts["files"][self.facts["scopes"][scope][0]]
+    def _archive(self, scope: int) -> SourceFile:
+        if (number := self.facts["scopes"][scope][0]) in self._remote:
+            return self._remote[number]
+        path, label, stamp = self.facts["files"][number]
         return LocalFile(path, label, Stamp(*stamp))
 
     def each(self, members: Rows) -> Iterator[memoryview]:
@@ -128,6 +153,15 @@ class MemberIndex(SavedIndex):
             self.fill(out, edges[:-1], members[chosen], np.zeros_like(chosen), sizes[chosen])
             for begin, end in zip(edges.tolist(), edges[1:].tolist(), strict=False):
                 yield out.data[begin:end]
+
+
+def state_of(archives: Sequence[tuple[SourceFile, str, str]]) -> object:
+    """What an index of these archives, each with its prefix and stem, is good for."""
+    return [[*_saved(file), prefix] for file, prefix, _ in archives]
+
+
+def _saved(file: SourceFile) -> list[object]:
+    return [file.path if isinstance(file, LocalFile) else None, file.label, file.stamp]
 
 
 @contextmanager

@@ -102,7 +102,7 @@ def _inflated(data: memoryview, size: int) -> memoryview:
     """It stops one byte past the stated size, so a member that lies about that costs nothing."""
     try:
         return memoryview(zlib_ng.decompressobj(-zlib_ng.MAX_WBITS).decompress(data, size + 1))
-    except zlib_ng.error:
+    except zlib_ng.error:  # type: ignore[misc]  # Its stubs do not make this an exception.
         return memoryview(b"")
 
 

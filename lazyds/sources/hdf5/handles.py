@@ -12,35 +12,85 @@ from collections.abc import Iterator
 import h5py
 
 from lazyds.errors import SourceError
+from lazyds.fetch.in_place import SourceFile, buffered, refuse_compressed
 from lazyds.fetch.locate import Checksums, File, Paths
 from lazyds.fetch.workspace import Workspace
 from lazyds.sources.hdf5.foreign import HEAD_BYTES, refuse_other_format
 from lazyds.storage.local import LocalFile
+from lazyds.storage.remote_file import RemoteFile
+from lazyds.storage.remote_handle import RemoteHandle
+
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
 @contextlib.contextmanager
-def opened(file: LocalFile) -> Iterator[h5py.File]:
+def opened(file: SourceFile, *, ask_server: bool = True) -> Iterator[h5py.File]:
     """The file, read-only and with the chunk cache off. Keep no h5py object past the block.
 
     HDF5's read errors come out as `SourceError`, and so does a change to the file before or
     during the block.
+
+    Args:
+        ask_server: Whether a change to a remote file must show even if all that the block reads
+            is in memory. Those bytes are of the right version either way.
     """
+    access = _on_disk(file) if isinstance(file, LocalFile) else _on_server(file, ask_server)
+    try:
+        with access as handle:
+            yield handle
+    except RecursionError:
+        raise SourceError(
+            f"{file.label} has a type that is nested too deeply to read. Flatten it, or leave its "
+            "dataset out with keys=."
+        ) from None
+    except (OSError, RuntimeError) as error:
+        if type(error) in (OSError, RuntimeError) and getattr(error, "errno", None) is None:
+            raise unreadable(file, error) from error
+        raise
+
+
+@contextlib.contextmanager
+def _on_disk(file: LocalFile) -> Iterator[h5py.File]:
     file.check()
     with _open(file) as handle:
         try:
             yield handle
-        except Exception as error:
+        except Exception:
             # A change explains a failed read better than the failure does.
             file.check()
-            if isinstance(error, RecursionError):
-                raise SourceError(
-                    f"{file.label} has a type that is nested too deeply to read. Flatten it, or "
-                    "leave its dataset out with keys=."
-                ) from None
-            if type(error) in (OSError, RuntimeError) and getattr(error, "errno", None) is None:
-                raise unreadable(file, error) from error
             raise
     file.check()
+
+
+@contextlib.contextmanager
+def _on_server(file: RemoteFile, ask_server: bool) -> Iterator[h5py.File]:
+    _load_filters()
+    reader = RemoteHandle(file)
+    try:
+        try:
+            handle = h5py.File(reader, "r", rdcc_nbytes=0)
+        except OSError as error:
+            raise reader.failure or _not_opened(file, error) from None
+        with handle:
+            yield handle
+    finally:
+        # h5py, or whoever called it, may have taken a failed request for an absent object.
+        if reader.failure:
+            raise reader.failure from None
+    if ask_server and not reader.requests:
+        file.check()
+
+
+def is_hdf5(file: SourceFile) -> bool:
+    if isinstance(file, LocalFile):
+        return bool(h5py.is_hdf5(file.path))
+    if RemoteHandle(file).read(len(_SIGNATURE)) == _SIGNATURE:
+        return True
+    # A user block, as MATLAB writes, moves the signature to 512 times a power of two.
+    starts = [512 << n for n in range(file.size.bit_length())]
+    found = {at: bytearray(len(_SIGNATURE)) for at in starts if at + len(_SIGNATURE) <= file.size}
+    file.read_into((at, memoryview(room)) for at, room in found.items())
+    return bytearray(_SIGNATURE) in found.values()
 
 
 def find_files(workspace: Workspace, path: Paths, *checksums: Checksums) -> list[File]:
@@ -63,7 +113,7 @@ def flush_writers(path: str) -> None:
                 h5py.h5f.flush(each)
 
 
-def unreadable(file: LocalFile, error: Exception) -> SourceError:
+def unreadable(file: SourceFile, error: Exception) -> SourceError:
     """The error for an HDF5 file that the library gives up on."""
     if not _load_filters() and ("plugin" in str(error) or "filter" in str(error)):
         remedy = "It may need a compression filter: install hdf5plugin (the `hdf5-filters` extra)."
@@ -88,16 +138,21 @@ def _open(file: LocalFile) -> h5py.File:
             return h5py.File(file.path, "r", locking=locking, rdcc_nbytes=0)
         except OSError as error:
             errors.append(error)
-    with file.open() as handle:
+    raise _not_opened(file, errors[0]) from errors[0]
+
+
+def _not_opened(file: SourceFile, error: OSError) -> SourceError:
+    if is_hdf5(file):
+        return unreadable(file, error)
+    with buffered(file) as handle:
         start = handle.read(HEAD_BYTES)
-    if not h5py.is_hdf5(file.path):
-        refuse_other_format(file.label, start)
-        found = f"it starts with {start[:8]!r}" if start else "it is empty"
-        raise SourceError(
-            f"{file.label} is not an HDF5 file: {found}. Name an HDF5 or netCDF-4 file, or use "
-            "lazyds.Images for a tar."
-        )
-    raise unreadable(file, errors[0]) from errors[0]
+    refuse_compressed(file, start)
+    refuse_other_format(file.label, start)
+    found = f"it starts with {start[:8]!r}" if start else "it is empty"
+    return SourceError(
+        f"{file.label} is not an HDF5 file: {found}. Name an HDF5 or netCDF-4 file, or use "
+        "lazyds.Images for a tar."
+    )
 
 
 @functools.cache

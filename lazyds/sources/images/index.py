@@ -12,18 +12,18 @@ import numpy as np
 
 from lazyds.digests import digest_json
 from lazyds.errors import SourceError
+from lazyds.fetch.in_place import SourceFile
 from lazyds.fetch.locate import natural_order
 from lazyds.fetch.workspace import Workspace
 from lazyds.model.runs import Rows
 from lazyds.sources.archives.inputs import Archives, Folder
 from lazyds.sources.archives.listing import IMAGE, Listing
-from lazyds.sources.archives.members import MemberIndex
+from lazyds.sources.archives.members import MemberIndex, state_of
 from lazyds.sources.archives.report import counted, some
 from lazyds.sources.archives.saved_listing import list_archives
 from lazyds.sources.archives.tar import member_text
 from lazyds.sources.images.passed_over import find_passed_over
 from lazyds.sources.images.sidecars import pair_sidecars
-from lazyds.storage.local import LocalFile
 
 # Raise this when what a stage holds changes, so that old ones are not read.
 VERSION = 3
@@ -35,7 +35,7 @@ def open_index(
 ) -> MemberIndex:
     """The index of what `inputs` holds now."""
     listing = inputs.listing
-    archives: list[tuple[LocalFile, str, str]] = []
+    archives: list[tuple[SourceFile, str, str]] = []
     if isinstance(inputs, Folder):
         state: object = [inputs.state(), listing.report.left_out]
     elif labelling == "torchvision":
@@ -45,24 +45,24 @@ def open_index(
         )
     else:
         archives = inputs.fetch(workspace)
-        state = [[file.path, file.label, file.stamp, prefix] for file, prefix, _ in archives]
+        state = state_of(archives)
 
     key = digest_json([VERSION, state, listing.wanted, labelling])
+    files = [file for file, _, _ in archives]
 
     def save(index: MemberIndex) -> None:
         if archives:
             list_archives(workspace, listing, archives)
-        files = [file for file, _, _ in archives]
         _save(index, key, listing, files, inputs.label, labelling)
 
-    return MemberIndex.made(workspace, "index", inputs.name, key, save)
+    return MemberIndex.made(workspace, "index", inputs.name, key, save).reading(files)
 
 
 def _save(
     index: MemberIndex,
     key: str,
     listing: Listing,
-    files: list[LocalFile],
+    files: list[SourceFile],
     label: str,
     labelling: str | None,
 ) -> None:

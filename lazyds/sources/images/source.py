@@ -68,6 +68,7 @@ class Images:
 
     Attributes:
         path: A path, a URL, a glob or a list of them.
+            A URL is downloaded whole, unless it is opened with `download=False`.
         size: Crop each image to its centre square, and resize that to this side. Without it,
             `image` holds each file's bytes, as a ragged variable.
         class_map: The number of each class: a mapping, a list of names, or a text, JSON or pickle

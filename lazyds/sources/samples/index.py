@@ -5,7 +5,7 @@ from dataclasses import asdict
 from lazyds.digests import digest_json
 from lazyds.fetch.workspace import Workspace
 from lazyds.sources.archives.inputs import Archives, Folder
-from lazyds.sources.archives.members import MemberIndex
+from lazyds.sources.archives.members import MemberIndex, state_of
 from lazyds.sources.archives.saved_listing import list_archives
 
 # Raise this when what a stage holds changes, so that old ones are not read.
@@ -19,13 +19,14 @@ def open_members(workspace: Workspace, inputs: Archives | Folder) -> MemberIndex
     if isinstance(inputs, Folder):
         state: object = [inputs.state(), listing.report.left_out, listing.examples]
     else:
-        state = [[file.path, file.label, file.stamp, prefix] for file, prefix, _ in archives]
+        state = state_of(archives)
     key = digest_json(["Samples", VERSION, state, listing.wanted])
+    files = [file for file, _, _ in archives]
 
     def save(index: MemberIndex) -> None:
         if archives:
             list_archives(workspace, listing, archives)
         facts = {"key": key, "other_files": listing.examples, "report": asdict(listing.report)}
-        index.save_listing(listing, [file for file, _, _ in archives], inputs.label, facts)
+        index.save_listing(listing, files, inputs.label, facts)
 
-    return MemberIndex.made(workspace, "index", inputs.name, key, save)
+    return MemberIndex.made(workspace, "index", inputs.name, key, save).reading(files)

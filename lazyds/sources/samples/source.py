@@ -35,6 +35,7 @@ class Samples:
 
     Attributes:
         path: A path, a URL, a glob or a list of them.
+            A URL is downloaded whole, unless it is opened with `download=False`.
         fields: Each variable's pattern, such as `"masks/*.png"`. Files whose `*` parts are equal
             make one sample. A `*` may span folders.
         kinds: What some fields hold: `"image"`, `"mask"`, `"array"`, `"int"`, `"text"` or

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from lazyds.errors import SourceError
+from lazyds.fetch.in_place import fetch_whole
 from lazyds.fetch.workspace import Workspace
 from lazyds.sources.archives.report import some
 from lazyds.storage.local import LocalFile
@@ -13,7 +14,7 @@ def fetch_one(workspace: Workspace, path: str) -> LocalFile:
     files = workspace.find(path)
     if len(files) > 1:
         raise SourceError(f"{files[0].label} is one of {len(files)} files that match. Name one.")
-    return workspace.fetch(files[0])
+    return fetch_whole(workspace, files[0])
 
 
 def read_bytes(file: LocalFile) -> bytes:

@@ -107,10 +107,10 @@ class _SequentialView(SliceView):
 def variable_column(workspace: Workspace, variable: FileVariable) -> Column:
     """The fastest reader of a variable. A ragged one's gives an array of arrays."""
     storage = variable.storage
-    with opened(storage.file) as root:
+    with opened(storage.file, ask_server=False) as root:
         dataset = root[storage.path]
         direct = None
-        if is_verbatim(dataset.id.get_type()):
+        if is_verbatim(dataset.id.get_type()) and storage.may_list_chunks:
             direct = offset_column(workspace, storage, dataset, storage.dtype)
         rows = h5py_column(storage, dataset) if direct is None else direct
     if variable.shape and not storage.shape:

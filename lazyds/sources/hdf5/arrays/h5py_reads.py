@@ -165,7 +165,7 @@ def h5py_column(storage: DatasetStorage, dataset: h5py.Dataset) -> H5pyColumn:
                 "Install hdf5plugin (the `hdf5-filters` extra), or put the filter on "
                 "HDF5_PLUGIN_PATH, or leave the dataset out with keys=."
             )
-    if storage.axis:
+    if storage.axis or not storage.may_list_chunks:
         return H5pyColumn(storage)
     codes, gzip = [each[0] for each in filters], [h5py.h5z.FILTER_DEFLATE]
     if codes in (gzip, [h5py.h5z.FILTER_SHUFFLE, *gzip]) and is_verbatim(dataset.id.get_type()):

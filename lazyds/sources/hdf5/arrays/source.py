@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from functools import partial
 
+from lazyds.fetch.in_place import SourceFile, source_files
 from lazyds.fetch.locate import Checksums, File, Paths, freeze_paths
 from lazyds.fetch.workspace import Workspace
 from lazyds.model.table import Table
@@ -33,6 +34,7 @@ class HDF5:
 
     Attributes:
         path: A path, a URL, a glob or a list of them. Several files are joined along `sample`.
+            A URL is downloaded whole, unless it is opened with `download=False`.
         keys: The datasets to read, with their coordinates: a list of names, or a mapping from new
             name to path. By default all are read: the largest gives the number of samples, and
             small ones of other lengths, such as class names, ride along.
@@ -93,7 +95,8 @@ class HDF5:
 
     def _joined(self, workspace: Workspace) -> JoinedFiles:
         files = find_files(workspace, self.path, self.checksum, self.unpacked_checksum)
-        walks = [self._walk(workspace, file, workspace.fetch(file)) for file in files]
+        pairs = zip(files, source_files(workspace, files), strict=True)
+        walks = [self._walk(workspace, *pair) for pair in pairs]
         group, chosen = variable_name(group_path(self.group)), self.keys is not None
         for walk in () if chosen else walks:
             refuse_pandas_store(walk.file.label, walk.variables, walk.attrs)
@@ -107,12 +110,12 @@ class HDF5:
             refuse_pandas_store(label, table.fields, table.attrs)
         return review_arrays(table, ArrayOptions.of(self), label, len(files), chosen=chosen)
 
-    def _walk(self, workspace: Workspace, file: File, local: LocalFile) -> ArrayWalk:
+    def _walk(self, workspace: Workspace, file: File, content: SourceFile) -> ArrayWalk:
         # A download has no folder to look in, and must not pull this machine's files into a cache.
-        follow = local.path == file.location
+        follow = isinstance(content, LocalFile) and content.path == file.location
         group, keys = group_path(self.group), paths_by_name(self.keys)
         return ArrayWalk(
-            workspace, local, group, keys, follow=follow, listed_coordinates=self.decode_cf
+            workspace, content, group, keys, follow=follow, listed_coordinates=self.decode_cf
         )
 
     def _links(self, workspace: Workspace, file: File, local: LocalFile) -> dict[Link, LocalFile]:

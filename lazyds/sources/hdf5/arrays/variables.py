@@ -1,5 +1,6 @@
 """What one HDF5 dataset holds, as variables: one for each field of a compound type."""
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from lazyds.fetch.in_place import SourceFile
 from lazyds.fetch.workspace import Workspace
 from lazyds.sources.hdf5.arrays.links import Backing
 from lazyds.sources.hdf5.attrs import read_attrs
@@ -19,6 +21,8 @@ from lazyds.storage.local import LocalFile
 # How HDF5 and netCDF-4 record dimensions, which become the dataset's own.
 _SCALE_ATTRS = {"CLASS", "NAME", "REFERENCE_LIST"}
 _AXIS_ATTRS = {"DIMENSION_LIST", "DIMENSION_LABELS", "_Netcdf4Dimid", "_Netcdf4Coordinates"}
+
+_MOST_REMOTE_CHUNKS = 4096
 
 
 @dataclass(frozen=True)
@@ -34,19 +38,26 @@ class DatasetStorage:
         axis: The dataset's axis that counts the rows.
     """
 
-    file: LocalFile
+    file: SourceFile
     path: str | bytes
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     chunks: tuple[int, ...] | None
     is_filtered: bool
     backing: tuple[Backing, ...] = ()
-    segments: tuple[tuple[LocalFile, int, int], ...] = ()
+    segments: tuple[tuple[SourceFile, int, int], ...] = ()
     axis: int = 0
 
     @property
     def chunk_rows(self) -> int | None:
         return self.chunks[self.axis] if self.chunks else None
+
+    @property
+    def may_list_chunks(self) -> bool:
+        """On a server, that takes a request for every few dozen chunks, one after another."""
+        if isinstance(self.file, LocalFile) or not self.chunks:
+            return True
+        return math.prod(self.shape) <= _MOST_REMOTE_CHUNKS * math.prod(self.chunks)
 
     @property
     def label(self) -> str:
@@ -56,7 +67,8 @@ class DatasetStorage:
     def state(self) -> list[object]:
         """Which dataset this is, and the stamps of its files, as JSON."""
         stamps = [self.file.stamp, *(each.file.stamp for each in self.backing)]
-        return [self.file.path, repr(self.path), stamps]
+        path = self.file.path if isinstance(self.file, LocalFile) else None
+        return [path, repr(self.path), stamps]
 
     def index(self, workspace: Workspace, what: object, arrays: Callable[[], Any]) -> SavedIndex:
         """Some arrays about this dataset, by name, made once for each state of its files."""

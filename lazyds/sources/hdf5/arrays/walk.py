@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import h5py
 
 from lazyds.errors import MissingFileError, SourceError
+from lazyds.fetch.in_place import SourceFile
 from lazyds.fetch.workspace import Workspace
 from lazyds.sources.arrays.ragged import FORMAT_ATTRS
 from lazyds.sources.hdf5.arrays.links import Backing, Link, LinkKind
@@ -35,7 +36,7 @@ _MATLAB_GROUPS = ("#refs#", "#subsystem#")
 
 
 class _Node(NamedTuple):
-    file: LocalFile
+    file: SourceFile
     obj: Any
 
 
@@ -53,7 +54,7 @@ class ArrayWalk:
     def __init__(
         self,
         workspace: Workspace,
-        file: LocalFile,
+        file: SourceFile,
         group: str,
         keys: Mapping[str, str] | None,
         *,
@@ -182,15 +183,15 @@ class ArrayWalk:
         return found
 
     def _linked(
-        self, holder: LocalFile, name: str, kind: LinkKind, user: str | bytes
+        self, holder: SourceFile, name: str, kind: LinkKind, user: str | bytes
     ) -> tuple[Link, LocalFile]:
-        link = Link(name, kind, holder.path)
+        link = Link(name, kind, holder.path if isinstance(holder, LocalFile) else holder.label)
         if link not in self.links:
             need = f"{name_text(user)!r} in {holder.label} needs the file {name}"
             otherwise = "or pass keys= or group= that do not need it."
             if not self._follow:
                 raise SourceError(
-                    f"{need}, and links in a downloaded or packed file are not followed. Put both "
+                    f"{need}, and links in a remote or packed file are not followed. Put both "
                     f"on disk, unpacked, {otherwise}"
                 )
             path = link.locate()

@@ -11,6 +11,7 @@ import numpy as np
 from h5py import h5d, h5s
 
 from lazyds.errors import SourceError
+from lazyds.fetch.in_place import SourceFile
 from lazyds.model.arrays import MemoryColumn, NpyColumn
 from lazyds.model.column import TEXT, Array, Column, RunColumn, SliceView
 from lazyds.model.runs import Rows, cut_runs, group_by, merge_runs, offsets_of
@@ -19,7 +20,6 @@ from lazyds.sources.hdf5.names import name_text
 from lazyds.sources.hdf5.records.images import read_image_bytes
 from lazyds.sources.hdf5.records.keys import IN_ATTR, IN_RECORD
 from lazyds.sources.hdf5.types import decode_text
-from lazyds.storage.local import LocalFile
 from lazyds.storage.ranges import Range
 from lazyds.threads import cached_property
 
@@ -95,7 +95,7 @@ class KeyLocation:
     def dataset(self, read: "_Read") -> bytes:
         return self.group(read.record) + (b"" if read.offset == IN_RECORD else b"/" + self.path)
 
-    def label(self, read: "_Read", file: LocalFile) -> str:
+    def label(self, read: "_Read", file: SourceFile) -> str:
         return f"{name_text(self.dataset(read))} in {file.label}"
 
 
@@ -120,7 +120,7 @@ class RecordColumn(RunColumn):
 
     def __init__(
         self,
-        files: Mapping[int, LocalFile],
+        files: Mapping[int, SourceFile],
         pieces: HeldArray,
         place: KeyLocation,
         row_shape: tuple[int, ...],
@@ -145,7 +145,7 @@ class RecordColumn(RunColumn):
 
     def _plan(
         self, starts: Rows, counts: Rows
-    ) -> Iterator[tuple[LocalFile, bool, Iterator[_Read]]]:
+    ) -> Iterator[tuple[SourceFile, bool, Iterator[_Read]]]:
         table, size = self.pieces.array, self.place.row_elements
         pieces, within, rows = cut_runs(table[BOUND], *merge_runs(starts, counts))
         found, edges = table[:, pieces], offsets_of(rows) * math.prod(self.shape[1:])
@@ -154,7 +154,7 @@ class RecordColumn(RunColumn):
         for way, at in group_by(2 * found[FILE] + (found[OFFSET] >= 0)):
             yield self.files[way // 2], bool(way % 2), (_Read(*read.tolist()) for read in reads[at])
 
-    def _read_plain(self, file: LocalFile, reads: Iterator[_Read], flat: Array) -> None:
+    def _read_plain(self, file: SourceFile, reads: Iterator[_Read], flat: Array) -> None:
         others: list[tuple[_Read, Array]] = []
 
         def range_of(read: _Read) -> Range:
@@ -192,7 +192,7 @@ class RecordColumn(RunColumn):
             values = values[name]
         return values.reshape(elements, -1)[first:stop].reshape(-1)
 
-    def _cast(self, values: Array, read: _Read, file: LocalFile) -> Array:
+    def _cast(self, values: Array, read: _Read, file: SourceFile) -> Array:
         if self.dtype == TEXT:
             return decode_text(values, self.place.label(read, file))
         cast = values.astype(self.dtype, copy=False)

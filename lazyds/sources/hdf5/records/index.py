@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from lazyds.errors import SourceError
+from lazyds.fetch.in_place import SourceFile
 from lazyds.fetch.locate import File
 from lazyds.model.arrays import MemoryColumn
 from lazyds.model.runs import Rows, offsets_of
@@ -20,7 +21,6 @@ from lazyds.sources.hdf5.records.options import AxisKind, RecordOptions
 from lazyds.sources.hdf5.records.survey import Survey
 from lazyds.sources.hdf5.records.variables import Variable, key_variables
 from lazyds.sources.saved_index import SavedIndex
-from lazyds.storage.local import LocalFile
 
 # Raise it whenever the same files and options would give another index.
 FORMAT = 3
@@ -47,7 +47,7 @@ def build(survey: Survey, options: RecordOptions, index: SavedIndex) -> None:
     index.save({**description, "attrs": choice.attrs()}, **arrays)
 
 
-def label_of(files: Sequence[LocalFile] | Sequence[File]) -> str:
+def label_of(files: Sequence[SourceFile] | Sequence[File]) -> str:
     """Some files, for messages."""
     return files[0].label + (f" and {len(files) - 1} more" if len(files) > 1 else "")
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lazyds.fetch.in_place import SourceFile
 from lazyds.model.arrays import PackedTextColumn, pack_text
 from lazyds.model.column import TEXT, Array, Column
 from lazyds.model.runs import Rows, expand_runs, offsets_of
@@ -24,7 +25,6 @@ from lazyds.sources.hdf5.records.columns import (
 )
 from lazyds.sources.hdf5.records.survey import Survey
 from lazyds.sources.hdf5.records.variables import Variable
-from lazyds.storage.local import LocalFile
 
 
 class ConformerRuns(NamedTuple):
@@ -134,7 +134,7 @@ def _pieces(
 
 
 def table_of(
-    description: dict[str, Any], load: Callable[[str], HeldArray], files: Sequence[LocalFile]
+    description: dict[str, Any], load: Callable[[str], HeldArray], files: Sequence[SourceFile]
 ) -> Table:
     """The table that an index stands for. `load` gives its arrays by name."""
     held = functools.cache(load)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from lazyds.digests import digest_json
 from lazyds.errors import warn
+from lazyds.fetch.in_place import SourceFile, source_files
 from lazyds.fetch.locate import Checksums, Paths, freeze_paths
 from lazyds.fetch.workspace import Workspace
 from lazyds.fingerprint.released_names import released_fields
@@ -31,7 +32,6 @@ from lazyds.sources.hdf5.records.saved_survey import survey_apart
 from lazyds.sources.hdf5.records.survey import survey_files
 from lazyds.sources.options import freeze_options, frozen_names, group_path, source_class
 from lazyds.sources.saved_index import SavedIndex
-from lazyds.storage.local import LocalFile
 
 
 @source_class
@@ -43,6 +43,7 @@ class Records:
 
     Attributes:
         path: A path, an fsspec URL, a glob or a list of them. Several files are joined.
+            A URL is downloaded whole, unless it is opened with `download=False`.
         keys: The arrays to read from each record: a list of paths within it, or a mapping from
             new name to path. `None` is all.
         group: The group whose members are the records, if that is not the root.
@@ -102,7 +103,7 @@ class Records:
 
     def _read(self, workspace: Workspace) -> tuple[Table, SavedIndex]:
         found = find_files(workspace, self.path, self.checksum, self.unpacked_checksum)
-        files, options = [workspace.fetch(file) for file in found], self._options()
+        files, options = source_files(workspace, found), self._options()
         names = file_names(found) if options.record else []
         how = [index.FORMAT, released_fields(options)]
 
@@ -137,7 +138,7 @@ class Records:
         )
 
 
-def _file_attrs(files: list[LocalFile], group: str) -> dict[str, Any]:
+def _file_attrs(files: list[SourceFile], group: str) -> dict[str, Any]:
     """The attrs of the root and of the records' group, where all the files agree on them."""
     found = []
     for file in files:

@@ -15,6 +15,7 @@ import numpy as np
 from h5py import h5a, h5d, h5g, h5s, h5t
 
 from lazyds.errors import SourceError
+from lazyds.fetch.in_place import SourceFile
 from lazyds.progress import progress
 from lazyds.sources.hdf5.attrs import packing_of, read_attrs
 from lazyds.sources.hdf5.handles import opened, unreadable
@@ -40,7 +41,6 @@ from lazyds.sources.hdf5.records.keys import (
 from lazyds.sources.hdf5.records.options import RecordOptions
 from lazyds.sources.hdf5.sizes import declared_bytes, hollow, is_hollow
 from lazyds.sources.hdf5.types import is_verbatim
-from lazyds.storage.local import LocalFile
 
 _COUNT, _GROUPED = b"n_configs", b"grouped_n_configs"
 _BOOKKEEPING = (_COUNT, _GROUPED, b"grouped_names", b"grouped_indices")
@@ -62,7 +62,7 @@ class Survey:
         lone: The records that are one dataset.
     """
 
-    files: Sequence[LocalFile]
+    files: Sequence[SourceFile]
     names: list[str] = field(default_factory=list)
     groups: list[bytes] = field(default_factory=list)
     file_of: "array[int]" = field(default_factory=lambda: array("q"))
@@ -92,7 +92,7 @@ class Survey:
 
 
 def survey_files(
-    files: Sequence[LocalFile], options: RecordOptions, walk: "Callable[..., RecordWalk]"
+    files: Sequence[SourceFile], options: RecordOptions, walk: "Callable[..., RecordWalk]"
 ) -> Survey:
     """Walk the records of each file in the order of their names."""
     survey = Survey(files)
