@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from lazyds.fetch.in_place import SourceFile
 from lazyds.fetch.workspace import Workspace
 from lazyds.sources.archives.listing import Listing, MemberFilter, Scope
+from lazyds.sources.archives.members import state_of
 from lazyds.sources.archives.report import Report
 from lazyds.sources.archives.zip_directory import Packing
 from lazyds.sources.saved_index import SavedIndex
-from lazyds.storage.local import LocalFile
 
 # Raise this when what a stage holds changes, so that old ones are not read.
 VERSION = 1
-Archive = tuple[LocalFile, str, str]
+Archive = tuple[SourceFile, str, str]
 
 
 def list_archives(workspace: Workspace, listing: Listing, archives: Sequence[Archive]) -> None:
@@ -26,7 +27,7 @@ def list_archives(workspace: Workspace, listing: Listing, archives: Sequence[Arc
         listing.add_archives(archives)
         return
     for number, (file, prefix, stem) in enumerate(archives):
-        key = ["listing", VERSION, file.path, file.label, file.stamp, prefix, stem, listing.wanted]
+        key = ["listing", VERSION, state_of([(file, prefix, stem)]), stem, listing.wanted]
         save = partial(_save, listing.wanted, (file, prefix, stem))
         name = file.label.rpartition("/")[2]
         _add(listing, number, SavedIndex.made(workspace, "index", name, key, save))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from h5py import h5t
 
+from lazyds.fetch.in_place import SourceFile
 from lazyds.fetch.workspace import Workspace
 from lazyds.model.runs import Rows, offsets_of
 from lazyds.sources.hdf5.records.keys import Form, Key
@@ -15,12 +16,11 @@ from lazyds.sources.hdf5.records.options import AxisKind, RecordOptions
 from lazyds.sources.hdf5.records.pattern_walk import walk_for
 from lazyds.sources.hdf5.records.survey import Survey, survey_files
 from lazyds.sources.saved_index import SavedIndex
-from lazyds.storage.local import LocalFile
 
 
 def survey_apart(
     workspace: Workspace,
-    files: Sequence[LocalFile],
+    files: Sequence[SourceFile],
     names: Sequence[str],
     options: RecordOptions,
     key: object,
@@ -39,7 +39,9 @@ def survey_apart(
     return survey
 
 
-def _save(file: LocalFile, names: Sequence[str], options: RecordOptions, saved: SavedIndex) -> None:
+def _save(
+    file: SourceFile, names: Sequence[str], options: RecordOptions, saved: SavedIndex
+) -> None:
     survey = survey_files([file], options, walk_for(options, names))
     keys, lengths = {}, [np.empty(0, np.int64)]
     for path, key in survey.keys.items():
