@@ -12,7 +12,7 @@ _LEFT_OUT = {
     "link": "links whose data is not there. Mend them, or make the tar with `tar --dereference`",
     "archive": "archives that lie among the images. Name them themselves, unpacked if nested",
     "format": "images in a format that lazyds does not read. Convert them to JPEG or PNG",
-    "loose": "images that lie outside the class folders or the tars. Move them inside",
+    "loose": "they lie outside the class folders or the tars. Move them inside",
 }
 
 

@@ -41,7 +41,7 @@ class TextFileColumn(_FieldColumn):
     def string_bytes(self) -> int:
         # The index has each file's size, so none is read.
         sizes = self.files.index["sizes"][self.files.members[:: len(self) // 65536 + 1]]
-        return math.ceil(sizes.mean())
+        return math.ceil(float(sizes.mean()))
 
     def take(self, rows: Rows) -> Array:
         return np.array([decode_text(*file) for file in self.files.each(rows)], TEXT)

@@ -97,8 +97,8 @@ def _unmatched(index: MemberIndex, name: str, pattern: str) -> SourceError:
                 f"No file in {index.facts['label']} is left for {name!r} by its pattern "
                 f"{pattern!r}. It holds {f'files such as {listed}' if shown else 'no files'}.",
                 *Report(**index.facts["report"]).sentences(),
-                "Give a pattern that fits a whole path inside the folder or the archive. A file "
-                "that fits two goes to the one with more literal text.",
+                "Give a pattern that fits a whole path inside the folder or the archive, with * as "
+                "its only wildcard. A file that fits two goes to the one with more literal text.",
             ]
         )
     )
