@@ -23,7 +23,8 @@ from lazyds.convert.outputs import Spec, check_rows, concatenate, rows_of, spec_
 from lazyds.convert.setups import Setup, keep_together
 from lazyds.errors import DatasetError
 from lazyds.imaging.decode import ImageDecoder
-from lazyds.imaging.fields import layout_of
+from lazyds.imaging.fields import holds_mask_files, layout_of
+from lazyds.imaging.masks import decode_mask
 from lazyds.model.batches import Batch, Values, check_companions, companion_names
 from lazyds.model.column import Array
 from lazyds.model.runs import offsets_of
@@ -65,6 +66,7 @@ def map_batches(
         batch_size: The most samples in one call.
         setup: Runs once in each worker process, to load a model for example. Threads share it.
         decode: Give encoded images as a list of CHW uint8 arrays, of PIL images, or of bytes.
+            Encoded masks are `(y, x)` arrays of ids, unless this is `None`.
         outputs: Each new variable's `(dtype, shape of one row)`. A ragged one's shape starts with
             `None`. Without it, the function runs on the first batch now, to find out.
     """
@@ -76,7 +78,11 @@ def map_batches(
         raise DatasetError("The dataset has no samples to map over. Check what selected them.")
     edges = _edges(table, batch_size)
     inputs = _inputs(table, edges)
-    images = {n: dict(f.attrs) for n, f in table.fields.items() if layout_of(f) == "encoded"}
+    images = {
+        n: dict(f.attrs)
+        for n, f in table.fields.items()
+        if layout_of(f) == "encoded" or holds_mask_files(f)
+    }
     ragged = tuple(filter(table.ragged_dim, table.fields))
     mapper = _Mapper(
         function,
@@ -207,7 +213,11 @@ class _Mapper:
     def _image(self, name: str, piece: Array, row: int) -> Any:
         if self.decode is None:
             return piece.tobytes()
-        image = ImageDecoder.from_attrs(self.images[name]).decode(piece, "sample {}".format, row)
+        decoder = ImageDecoder.from_attrs(self.images[name])
+        if self.images[name]["encoded"] == "mask":
+            label = f"{name!r} of sample {row}"
+            return decode_mask(piece, name=label, exif_orientation=decoder.exif_orientation).copy()
+        image = decoder.decode(piece, "sample {}".format, row)
         return image if self.decode == "pil" else np.atleast_3d(np.array(image)).transpose(2, 0, 1)
 
 

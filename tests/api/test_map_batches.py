@@ -8,6 +8,7 @@ from PIL import Image
 
 import lazyds
 from lazyds.convert import graphs
+from tests.imaging.making import blocks, files_dataset, mask_file
 from tests.making import numbered, ragged, ragged_rows
 
 
@@ -178,3 +179,10 @@ def test_wrong_ragged_outputs(rows, outputs, message):
     ds = xr.Dataset({"n": ("sample", [1, 2])})
     with pytest.raises(lazyds.DatasetError, match=message):
         lazyds.map_batches(lambda batch: {"v": rows}, ds, outputs=outputs)
+
+
+def test_encoded_masks_come_as_their_ids():
+    ids = np.stack([blocks(16, 32, seed) for seed in range(3)])
+    ds = files_dataset(image=[b"unread"] * 3, mask=[*map(mask_file, ids)])
+    found = lazyds.map_batches(lambda batch: {"ids": np.stack(batch["mask"])}, ds, keys=["mask"])
+    np.testing.assert_array_equal(found["ids"], ids)
