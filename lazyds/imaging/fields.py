@@ -80,6 +80,9 @@ def find_image(table: Table, key: str | None = None, *, or_frames: bool = False)
         if found
         else f"None of {list(table.fields)} does: scale floats to 0..255 and use astype('uint8')."
     )
+    masks = [name for name, field in table.fields.items() if is_mask(field)]
+    if masks and (key in masks if key else not found):
+        remedy += f" {masks} count as masks, by masks= or by their attr 'is_mask' or 'encoded'."
     if not found or key:
         remedy += " If a key holds image files, such as JPEGs, name it in the source's images=."
     raise DatasetError(f"{problem}: that takes encoded files or uint8 pixels. {remedy}")

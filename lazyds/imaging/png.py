@@ -20,7 +20,7 @@ def palette_indices(file: ImageBytes) -> NDArray[np.uint8] | None:
 
     Writers follow the standard's advice not to filter such rows, so inflating is all the work.
     """
-    data = memoryview(np.ascontiguousarray(file) if isinstance(file, np.ndarray) else file)
+    data = np.ascontiguousarray(file).data if isinstance(file, np.ndarray) else memoryview(file)
     if data[: len(_START)] != _START or len(data) < len(_START) + _HEADER.size:
         return None
     width, height, kind = _HEADER.unpack_from(data, len(_START))
@@ -40,7 +40,8 @@ def palette_indices(file: ImageBytes) -> NDArray[np.uint8] | None:
 
 def _compressed(data: memoryview) -> bytes:
     """The zlib stream of a file that is whole and has the right CRCs, or else nothing."""
-    at, parts = _FIRST_CHUNK_AT, []
+    at = _FIRST_CHUNK_AT
+    parts: list[memoryview] = []
     while at + 12 <= len(data):
         length, name = _CHUNK_HEAD.unpack_from(data, at)
         end = at + _CHUNK_HEAD.size + length

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 from lazyds.errors import DatasetError, warn
 from lazyds.imaging.fields import frame_of, is_mask, layout_of
@@ -13,8 +14,10 @@ from lazyds.torch.augment.masks import MaskPipeline
 from lazyds.torch.augment.steps import Augmentation, Normalize, Resizing
 
 _MASK_NAME = re.compile(r"mask|seg|label|annot|trimap|(?<![a-z])gt(?![a-z])", re.IGNORECASE)
+# Where sizes cannot be compared, this tells a table of boxes or points from a mask.
+_MOST_COLUMNS = 8
 
-Steps = Mapping[str, Sequence[Augmentation]]
+Steps: TypeAlias = Mapping[str, Sequence[Augmentation]]
 
 
 def mask_pipelines(table: Table, steps: Steps) -> dict[str, MaskPipeline]:
@@ -66,13 +69,14 @@ def warn_of_unnamed_masks(table: Table, steps: Steps) -> None:
 def _looks_like_mask(table: Table, name: str, image: str) -> bool:
     """Whether it has a mask's name and could be one, or is one plane of the image's size."""
     field, form, is_named = table.fields[name], mask_form(table, name), _MASK_NAME.search(name)
+    if form == "rows":
+        return bool(is_named) and field.column.shape[1] > _MOST_COLUMNS
     if form != "arrays":
         return form in ("files", "frames") and bool(is_named)
     dims, shape = pixel_dims(table.fields[image]), field.column.shape
     size = tuple(shape[axis] for axis in pixel_axes(field, dims))
     if not dims:
-        # Files have any size, but a table of boxes or points has only a few columns.
-        return bool(is_named) and min(size) > 4
+        return bool(is_named) and min(size) > _MOST_COLUMNS
     steps = shape[1] if frame_of(table.fields[image]) and len(shape) > 3 else 1
     is_plane = math.prod(shape[1:]) == steps * math.prod(size)
     return size == tuple(dims.values()) and (is_plane or bool(is_named))

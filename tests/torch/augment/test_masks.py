@@ -127,6 +127,8 @@ def test_masks_keep_their_dtype_and_their_other_dimensions(dtype, augment):
 def test_ragged_masks_move_with_their_samples():
     objects = [IDS[n] == np.arange(1, n % 3 + 2)[:, None, None] for n in range(8)]
     ds = ragged_dataset({"objects": objects, "mask": list(IDS)}).assign(image=(YXC, PIXELS))
+    with pytest.warns(LazydsWarning, match="'mask' looks like a mask"):
+        MapDataset(ds, keys=["image", "mask"], augment=CROP)
     batch = whole(ds, augment=CROP, masks=["mask", "objects"])
     assert_aligned(batch["image"], batch["mask"])
     assert "mask_count" not in batch
@@ -182,6 +184,22 @@ def test_the_masks_of_a_window_move_with_its_frames(form, pad):
     assert_aligned(batch["image"], batch["mask"])
     batch = whole(lazyds.windows(ds, {"sample": {"image": [-1, 0]}}), augment=CROP, masks=masks)
     assert_aligned(batch["image"][:, 1], batch["mask"])
+
+
+@pytest.mark.parametrize("size", [None, 64])
+@pytest.mark.parametrize("suffix", ["png", "npy"])
+def test_the_masks_of_samples_need_no_option(tmp_path, suffix, size):
+    for folder in ("images", "masks"):
+        (tmp_path / "set" / folder).mkdir(parents=True)
+    for n, ids in enumerate(IDS):
+        (tmp_path / f"set/images/{n}.png").write_bytes(encode(painted(ids), "PNG"))
+        (tmp_path / f"set/masks/{n}.png").write_bytes(mask_file(ids))
+        np.save(tmp_path / f"set/masks/{n}.npy", ids)
+    fields = {"image": "images/*.png", "mask": f"masks/*.{suffix}"}
+    ds = lazyds.open(lazyds.Samples(tmp_path / "set", fields, kinds={"mask": "mask"}, size=size))
+    np.testing.assert_array_equal(whole(ds)["mask"], IDS[..., 16:80] if size else IDS)
+    batch = whole(ds, augment=CROP)
+    assert_aligned(batch["image"], batch["mask"])
 
 
 def test_decode_leaves_masks_as_tensors_or_as_bytes():
