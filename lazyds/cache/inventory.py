@@ -91,8 +91,11 @@ def _derived_first(items: list[CacheItem]) -> list[CacheItem]:
             descendants[key].append(each)
     ordered: dict[str, CacheItem] = {}
     for each in items:
+        # A lineage names a manifest, but not its parts.
+        joining = [one for one in descendants[each.key] if each.key in one.parts]
+        family = descendants[each.key] + [d for one in joining for d in descendants[one.key]]
         # A cache has its parent's ancestors and one more.
-        for one in [*sorted(descendants[each.key], key=lambda d: -len(d.ancestors)), each]:
+        for one in [*sorted(family, key=lambda d: -len(d.ancestors)), each]:
             ordered.setdefault(one.path, one)
     return list(ordered.values())
 

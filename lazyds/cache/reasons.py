@@ -12,6 +12,8 @@ from lazyds.storage.store import Store
 
 _FIRST = "no cache of it exists yet"
 _MOST_LISTED = 3
+# Options that are digests of the files' names and samples, and so change when the files do.
+_FOLLOW_FILES = {"names", "part"}
 
 
 def why_missing(root: Store, recipe: Recipe) -> str:
@@ -39,6 +41,8 @@ def _distance(changes: list[str]) -> int:
 
 def _comparable(old: dict[str, Any], new: dict[str, Any]) -> bool:
     """Whether one could be an earlier form of the other. A source's derivations share a name."""
+    if ("part" in old["options"]) != ("part" in new["options"]):
+        return False
     if "computation" in new:
         return bool(old["content"] == new["content"] or old["keys"] == new["keys"])
     return bool(old["options"].get("source") == new["options"].get("source"))
@@ -53,7 +57,8 @@ def _changes(build: FinishedBuild, recipe: Recipe) -> list[str]:
         changes.append("its reader was revised")
     if old["keys"] != new["keys"]:
         changes.append(f"keys differ ({_brief(old['keys'] or 'all', new['keys'] or 'all')})")
-    for name in sorted(old["options"].keys() | new["options"].keys()):
+    implied = _FOLLOW_FILES if old["content"] != new["content"] else set()
+    for name in sorted((old["options"].keys() | new["options"].keys()) - implied):
         if (was := old["options"].get(name)) != (now := new["options"].get(name)):
             changes.append(f"option {name} differs ({_brief(was, now)})")
     if old.get("computation") == new.get("computation"):

@@ -24,7 +24,7 @@ from lazyds.storage.urls import is_url, normalize, redact
 
 def register(commands: arguments.Commands) -> None:
     parser = arguments.add_command(commands, ls, reports=True)
-    parser.add_argument("--stages", action="store_true", help="give each download and index a line")
+    parser.add_argument("--all", action="store_true", help="give each stage and each part a line")
 
     parser = arguments.add_command(commands, verify, reports=True)
     parser.add_argument("cache", help="a path or URL that `lazyds ls` or `lazyds build` printed")
@@ -42,7 +42,7 @@ def register(commands: arguments.Commands) -> None:
 def ls(args: argparse.Namespace) -> None:
     """List the caches, downloads and indexes in the cache folder."""
     root = _root(args)
-    print_items(root, inventory.list_items(root), "in", as_json=args.json, fold=not args.stages)
+    print_items(root, inventory.list_items(root), "in", as_json=args.json, fold=not args.all)
 
 
 def verify(args: argparse.Namespace) -> int:

@@ -14,12 +14,15 @@ from lazyds.storage.store import Store
 def print_items(
     root: Store, items: list[CacheItem], verb: str, *, as_json: bool, fold: bool
 ) -> None:
-    """Print a line for each item and a total. `fold` gives all the stages one line between them."""
+    """Print a line for each item and a total. `fold` gives the stages one, and the parts one."""
     if as_json:
         print(json.dumps([_row(root, each) for each in items], indent=2))
         return
-    folded = [each for each in items if fold and each.kind != "cache"]
-    rows = [_row(root, each) for each in items if not fold or each.kind == "cache"]
+    joined = {key for each in items for key in each.parts}
+    stages = [each for each in items if fold and each.kind != "cache"]
+    parts = [each for each in items if fold and each.kind == "cache" and each.key in joined]
+    folded = {each.path for each in stages + parts}
+    rows = [_row(root, each) for each in items if each.path not in folded]
     width = max((len(row["name"]) for row in rows), default=0)
     for row in rows:
         origin = ", ".join(row["sources"][:2]) + ", ..." * (len(row["sources"]) > 2)
@@ -30,12 +33,17 @@ def print_items(
             f"{row['location']}  {origin}"
         )
         print(printable(line.rstrip() + shared))
-    if folded:
-        kinds = ", ".join(f"{n} {kind}" for kind, n in Counter(e.kind for e in folded).items())
-        size = format_bytes(sum(each.size for each in folded))
-        print(printable(f"{'stages':21} {size:>7}  {shortened(kinds, 200)} (--stages lists them)"))
+    _print_folded("parts", parts, Counter(each.state for each in parts))
+    _print_folded("stages", stages, Counter(each.kind for each in stages))
     total = format_bytes(sum(each.size for each in items))
     print(f"{len(items)} item{'s' * (len(items) != 1)}, {total}, {verb} {printable(root.location)}")
+
+
+def _print_folded(title: str, items: list[CacheItem], counts: Counter[str]) -> None:
+    if items:
+        size = format_bytes(sum(each.size for each in items))
+        summary = shortened(", ".join(f"{n} {what}" for what, n in counts.items()), 200)
+        print(printable(f"{title:21} {size:>7}  {summary} (--all lists them)"))
 
 
 def _row(root: Store, item: CacheItem) -> dict[str, Any]:

@@ -121,7 +121,7 @@ def test_ls_folds_stages(parent, tmp_path, capsys):
     main(["ls"])
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[0] for line in lines[:-1]] == ["cache", "cache", "stages"]
-    main(["ls", "--stages"])
+    main(["ls", "--all"])
     assert len(capsys.readouterr().out.splitlines()) == int(lines[-1].split()[0]) + 1 > 4
 
 
@@ -130,6 +130,19 @@ def test_max_size_takes_derived_caches_before_their_parents(parent, root):
     grandchild = extended(child, 3)
     order = [each for each in prune(root, max_size=0, dry_run=True) if each.kind == "cache"]
     assert [each.build for each in order] == [where(ds).name for ds in (grandchild, child, parent)]
+
+
+def test_a_per_file_cache_is_listed_shared_and_pruned_as_one(tmp_path, root, capsys):
+    paths = [numbered(tmp_path / f"{n}.h5", 10 + n).path for n in range(2)]
+    joined = lazyds.materialize(lazyds.HDF5(paths), per_file=True)
+    first, second = (extended(joined, factor) for factor in (2, 3))
+    assert (where(first) / "x/c.0.0").samefile(where(second) / "x/c.0.0")
+    assert second.drop_vars("y").equals(joined)
+    main(["ls"])
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[0] for line in lines[:-1]] == [*["cache"] * 3, "parts", "stages"]
+    order = [each.build for each in prune(root, max_size=0, dry_run=True) if each.kind == "cache"]
+    assert order[:3] == [where(ds).name for ds in (first, second, joined)]
 
 
 def test_max_size_counts_what_deleting_frees(parent, root):
