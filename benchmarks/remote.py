@@ -42,7 +42,7 @@ class Handler(SimpleHTTPRequestHandler):
         if not path.is_file():
             self.send_error(404)
             return
-        start, stop = 0, (size := path.stat().st_size)
+        start, stop = 0, (size := (status := path.stat()).st_size)
         if asked := re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers.get("Range", "")):
             first, last = asked.groups()
             start = int(first) if first else max(size - int(last), 0)
@@ -52,6 +52,8 @@ class Handler(SimpleHTTPRequestHandler):
             self.send_header("Content-Range", f"bytes {start}-{stop - 1}/{size}")
         self.send_header("Content-Length", str(stop - start))
         self.send_header("Accept-Ranges", "bytes")
+        self.send_header("ETag", f'"{size:x}-{status.st_mtime_ns:x}"')
+        self.send_header("Last-Modified", self.date_time_string(status.st_mtime))
         self.end_headers()
         sent = 0
         if self.command == "GET" and stop > start:

@@ -230,6 +230,7 @@ def test_a_bad_bare_path_is_named(tmp_path, content, cache_dir):
     if content is not None:
         path.write_bytes(content)
     cause = "does not exist" if content is None else "neither an HDF5 file nor a tar"
+    cause = "damaged zip" if content and content.startswith(b"PK") else cause
     with pytest.raises(lazyds.LazydsError, match=f"mystery.bin.*{cause}"):
         lazyds.materialize(path)
     assert not list(cache_dir.rglob("zarr.json"))

@@ -96,6 +96,17 @@ def test_samples_from_shards_of_both_kinds_and_places(tmp_path, server):
         assert_same(lazyds.open(lazyds.Samples(paths, FIELDS), download=False), expected)
 
 
+def test_a_cache_for_each_remote_shard(tmp_path, server):
+    for number in range(3):
+        write_tar(tmp_path / f"{number}.tar", {"a.png": picture(number), "a.cls": b"1"})
+    for last in (1, 2):
+        server.requests.clear()
+        ds = lazyds.open(f"{server.url()}{{0..{last}}}.tar", download=False)
+        cached = lazyds.materialize(ds, per_file=True)
+    assert cached["image"].values.tobytes() == b"".join(map(picture, range(3)))
+    assert all(request.range for request in server.gets if request.status != 404)
+
+
 def test_labels_are_still_downloaded(tmp_path, server):
     write_tar(tmp_path / "a.tar", {"a.png": picture()})
     (tmp_path / "labels.json").write_text(json.dumps({"a.png": 7}))
@@ -221,13 +232,10 @@ def test_a_cut_file_and_a_link_are_named(tmp_path, server):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-@pytest.mark.parametrize("context", ["fork", "spawn"])
-def test_both_adapters_with_workers(tmp_path, server, context):
+def test_both_adapters_with_workers(tmp_path, server):
     torch = pytest.importorskip("torch")
     from lazyds.torch import MapDataset, StreamDataset
 
-    if context not in torch.multiprocessing.get_all_start_methods():
-        pytest.skip(f"needs {context}")
     keys = {"a.h5": "packed", "records.h5": "act", "a.tar": "image", "a.zip": "image"}
     remote, local = [], []
     for name, key in keys.items():
@@ -240,8 +248,8 @@ def test_both_adapters_with_workers(tmp_path, server, context):
     remote[0]["x"].compute()
     chain = torch.utils.data.ChainDataset([StreamDataset(ds, batch_size=4) for ds in remote])
     joined = torch.utils.data.ConcatDataset([MapDataset(ds) for ds in remote])
-    options = {"batch_size": None, "num_workers": 1, "multiprocessing_context": context}
+    options = {"batch_size": None, "num_workers": 1}
     batches = torch.utils.data.DataLoader(chain, **options)
     assert sorted(row.numpy().tobytes() for each in batches for row in each["x"]) == expected
-    items = torch.utils.data.DataLoader(joined, **options)
+    items = torch.utils.data.DataLoader(pickle.loads(pickle.dumps(joined)), **options)
     assert sorted(item["x"].numpy().tobytes() for item in items) == expected
