@@ -45,7 +45,9 @@ def _comparable(old: dict[str, Any], new: dict[str, Any]) -> bool:
         return False
     if "computation" in new:
         return bool(old["content"] == new["content"] or old["keys"] == new["keys"])
-    return bool(old["options"].get("source") == new["options"].get("source"))
+    was, now = old["options"], new["options"]
+    # One file's part of a per-file cache is no earlier form of the whole.
+    return bool(was.get("source") == now.get("source") and ("part" in was) == ("part" in now))
 
 
 def _changes(build: FinishedBuild, recipe: Recipe) -> list[str]:

@@ -82,6 +82,7 @@ def add_source(parser: argparse.ArgumentParser) -> None:
 def add_cache_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--compression", choices=("zstd",))
     parser.add_argument("--shard-bytes", type=_shard_bytes, metavar="SIZE", help="such as 256MiB")
+    parser.add_argument("--per-file", action="store_true", help="keep a cache for each file")
 
 
 def workspace_of(args: argparse.Namespace) -> Workspace:

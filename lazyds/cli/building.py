@@ -20,7 +20,6 @@ def register(commands: arguments.Commands) -> None:
     arguments.add_source(parser)
     arguments.add_cache_options(parser)
     parser.add_argument("--name", help="what to call the cache; it supersedes others so named")
-    parser.add_argument("--per-file", action="store_true", help="keep a cache for each file")
     parser.add_argument("--force", action="store_true", help="build even if the cache is there")
     parser.add_argument("--force-download", action="store_true", help="start again from the URL")
     parser.add_argument("--scheduler", metavar="ADDRESS", help="build on this dask cluster")

@@ -57,7 +57,13 @@ def _status(
     args: argparse.Namespace, source: Source
 ) -> tuple[FinishedBuild | None, dict[str, Any]]:
     root = open_store(cache_location(args.cache_dir), args.storage_options)
-    request = CacheRequest(root, arguments.workspace_of(args), args.compression, args.shard_bytes)
+    request = CacheRequest(
+        root,
+        arguments.workspace_of(args),
+        args.compression,
+        args.shard_bytes,
+        per_file=args.per_file,
+    )
     stored, reason = request.lookup(source, request.recipe_of(source)).find()
     return stored, {"cached": stored is not None, "reason": reason}
 
@@ -82,11 +88,12 @@ def _cache(stored: FinishedBuild) -> dict[str, Any]:
     record = {
         name: stored.record[name] for name in ("format", "key", "created", "reason", "lineage")
     }
+    attrs = stored.table().attrs
     return record | {
         "location": stored.store.location,
         "size": stored.nbytes,
         "options": stored.record["parts"]["options"],
-        **{name: stored.attrs[name] for name in ("checksum", "data_keys", "sources")},
+        **{name: attrs[name] for name in ("checksum", "data_keys", "sources")},
     }
 
 

@@ -102,6 +102,7 @@ def test_a_new_changed_or_removed_archive_costs_only_itself(tmp_path, grow, opti
     assert grow(source) == [] and grow.opened == set()
 
 
+@pytest.mark.slow
 def test_labels_from_tables_maps_and_sidecars_cost_no_part(tmp_path, grow):
     for week in (1, 2):
         members = photos(week, ["a", "b"], 1) | {"a/0.cls": b"7", "b/0.cls": b"%d" % week}
@@ -207,6 +208,8 @@ def parts_of(ds):
 def test_it_opens_by_its_path_and_each_part_is_plain_zarr(two, cache_dir, capsys):
     assert main(["build", two.path, "--size", "4", "--per-file"]) == 0
     ds = lazyds.open(capsys.readouterr().out.strip())
+    assert main(["info", two.path, "--size", "4", "--per-file", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["cache"]["data_keys"] == ["image", "label", "name"]
     assert where(lazyds.materialize(lazyds.open(two), per_file=True)) == where(ds)
     assert where(lazyds.materialize(ds, per_file=True)) == where(ds)
     second = xr.open_zarr(where(ds))["part"].values == 1
@@ -215,6 +218,19 @@ def test_it_opens_by_its_path_and_each_part_is_plain_zarr(two, cache_dir, capsys
     assert xr.open_zarr(where(merged)).equals(ds)
     moved = cache_dir.rename(cache_dir.with_name(cache_dir.name + "-moved"))
     assert lazyds.open(moved / where(ds).relative_to(cache_dir)).image.shape == (8, 3, 4, 4)
+
+
+@pytest.mark.parametrize("shuffle", [True, "block"])
+def test_a_stream_has_the_batches_of_a_single_cache(two, shuffle):
+    stream = pytest.importorskip("lazyds.torch").StreamDataset
+    found, expected = (
+        [
+            {k: list(map(str, v)) for k, v in b.items()}
+            for b in stream(ds, 3, shuffle=shuffle, seed=1)
+        ]
+        for ds in (lazyds.materialize(two, per_file=each) for each in (True, False))
+    )
+    assert found == expected and len(found) == 3
 
 
 def test_what_is_derived_from_it_follows_its_parts(two, tmp_path):

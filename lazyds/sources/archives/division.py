@@ -34,7 +34,7 @@ def parts_of(
     workspace: Workspace, inputs: Archives, index: MemberIndex, members: Sequence[Rows], key: object
 ) -> tuple[list[FilePart], Rows]:
     """The `parts` and `owners` of a `Division`. `key` is what else decides the values."""
-    parts, owners = [], np.empty(len(members[0]), np.int64)
+    parts, owners = list[FilePart](), np.empty(len(members[0]), np.int64)
     for owner, rows, archives, places in _by_archive(index, members):
         owners[rows] = len(parts)
         files = [workspace.digest(inputs.files[number]) for number in archives]

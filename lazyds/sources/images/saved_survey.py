@@ -41,7 +41,7 @@ def survey_apart(
         offsets = np.full(len(own), -1) if shrunk is None else shrunk[own]
         saved.save(reasons, sizes=sizes[own], offsets=offsets)
 
-    order, folders, bad = index["order"], list[str](), {}
+    order, folders, bad = index["order"], list[str](), dict[int, str]()
     sizes, shrunk = index["sizes"][order], np.full(len(order), -1)
     members = [each[rows] for each in (order, *captions)]
     for at, saved in saved_apart(workspace, index, members, asdict(decoding), save):
