@@ -19,7 +19,7 @@ from lazyds.views.selection import codes_of, select_rows, values_of
 from lazyds.views.stable_parts import stable_parts
 
 _NAME = "name"
-_ARCHIVE = re.compile(r"(?i)\.(tar|tgz|tbz2?|txz|tzst|zip)\b")
+_ARCHIVE = re.compile(r"(?i)([^/\\]*)\.(tar|tgz|tbz2?|txz|tzst|zip)\b")
 
 
 def split(
@@ -88,14 +88,17 @@ def _lasting_name(ds: xr.Dataset, table: Table) -> str:
             f"'name' or 'record'. Pass by= with one of {table.item_names()}, or by='sample' to go "
             "by position, if new samples only ever come last."
         )
-    files = [*ds.encoding.get("source_files", ()), str(ds.attrs.get("sources"))]
+    sources = ds.attrs.get("sources") if "lazyds" in ds.attrs else None
+    files = [each["name"] for each in sources] if sources else ds.encoding.get("source_files", ())
+    # A compressed archive is listed with what it unpacks to.
+    archives = {found[1] for each in files if (found := _ARCHIVE.search(each))}
     first = table.fields[_NAME].column.read(0, min(1, len(table)))
-    if any(map(_ARCHIVE.search, files)) and not any(_ARCHIVE.search(str(n)) for n in first):
+    if len(archives) == 1 and not any(_ARCHIVE.search(str(each)) for each in first):
         warn(
             "These names lack the name of their archive, as there is only one. A second archive "
-            "would add it, and so move samples between the parts. To allow for that now, pass "
-            "by=[f'<archive>/{name}' for name in ds['name'].values]. by='name' takes them as they "
-            "are."
+            "adds it in Images, and in Samples if it repeats a name, and samples then change "
+            "parts. To allow for that now, pass by=[f'<archive>/{name}' for name in "
+            "ds['name'].values]. by='name' takes them as they are."
         )
     return _NAME
 

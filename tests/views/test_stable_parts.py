@@ -63,6 +63,14 @@ def test_records_and_names_are_the_defaults(tmp_path):
     assert {f"0.tar/{k}": n for k, n in advised.items()}.items() <= placed(found[2], "name").items()
 
 
+def test_shards_whose_samples_have_names_of_their_own_give_no_warning(tmp_path):
+    found = []
+    for shard in range(3):
+        write_tar(tmp_path / f"{shard}.tar", {f"{shard}-{n}.txt": b"x" for n in range(30)})
+        found.append(lazyds.open(lazyds.Samples(tmp_path / "*.tar", {"text": "*.txt"})))
+    assert placed(found[1], "name").items() <= placed(found[2], "name").items()
+
+
 def test_positions_must_be_asked_for_and_what_cannot_be_stable_is_refused():
     ds = dataset(np.zeros(100))
     first = placed(ds.head(sample=50), "id", by="sample")
