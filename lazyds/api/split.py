@@ -19,7 +19,7 @@ from lazyds.views.selection import codes_of, select_rows, values_of
 from lazyds.views.stable_parts import stable_parts
 
 _NAME = "name"
-_ARCHIVE = re.compile(r"(?i)([^/\\]*)\.(tar|tgz|tbz2?|txz|tzst|zip)\b")
+_ARCHIVE = re.compile(r"(?i)(?:^|[/\\])([^/\\]*)\.(tar|tgz|tbz2?|txz|tzst|zip)\b")
 
 
 def split(
@@ -88,7 +88,7 @@ def _lasting_name(ds: xr.Dataset, table: Table) -> str:
             f"'name' or 'record'. Pass by= with one of {table.item_names()}, or by='sample' to go "
             "by position, if new samples only ever come last."
         )
-    sources = ds.attrs.get("sources") if "lazyds" in ds.attrs else None
+    sources = ds.attrs.get("sources") if isinstance(ds.attrs.get("lazyds"), dict) else None
     files = [each["name"] for each in sources] if sources else ds.encoding.get("source_files", ())
     # A compressed archive is listed with what it unpacks to.
     archives = {found[1] for each in files if (found := _ARCHIVE.search(each))}
