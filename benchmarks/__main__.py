@@ -4,8 +4,7 @@ import json
 import platform
 import sys
 from dataclasses import asdict
-from importlib.metadata import version
-from importlib.util import find_spec
+from importlib.metadata import distributions, version
 from pathlib import Path
 
 import psutil
@@ -16,8 +15,8 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.peers import PEERS
 from benchmarks.workloads import workloads
 
-# What a package imports only on first use, and so inside a timing unless it is named here.
-MODULES = {"timm": ["timm.data"]}
+# What to import before any timing, where the distribution's name does not say it.
+MODULES = {"timm": "timm.data", "nvidia-dali-cuda120": "nvidia.dali"}
 
 
 def main() -> int:
@@ -34,7 +33,7 @@ def main() -> int:
     args = parser.parse_args()
 
     asked = [each for each in everyone if {each.name, each.name.split("-")[0]} & set(args.only)]
-    contenders = [each for each in asked if find_spec(each.package)]
+    contenders = [each for each in asked if any(distributions(name=each.package))]
     versions = {each.package: version(each.package) for each in contenders}
     machine = (
         f"{platform.system()} {platform.machine()}, {harness.cores()} cores, "
@@ -46,7 +45,7 @@ def main() -> int:
         print("Not installed, and skipped:", ", ".join(missing))
     photos = harness.photographs(args.photos) if "jpeg" in args.workloads else []
 
-    modules = [name for each in versions for name in [each, *MODULES.get(each, [])]]
+    modules = [MODULES.get(each, each) for each in versions]
     trials.preload([*modules, "torchvision.transforms.v2"] if photos else modules)
     box = args.box or (0.05 if args.quick else 0.5)
     settings = Settings(args.rounds, box, args.workers, not args.warm, args.rebuild)

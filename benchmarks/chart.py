@@ -20,6 +20,7 @@ LABELS = {
     "datasets": "Hugging Face datasets",
     "webdataset": "WebDataset",
     "ffcv": "FFCV",
+    "dali": "DALI, on the CPU",
 }
 OURS, THEIRS = "#1a66b3", "#a3abb5"
 

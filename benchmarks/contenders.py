@@ -36,7 +36,7 @@ class Contender:
     """One way to read a workload in shuffled batches.
 
     Attributes:
-        package: The distribution that it needs, which has a module of the same name.
+        package: The distribution that it needs.
         open: Makes the loader from the workload, its files and a worker count.
         files: A format to convert to, or else the `Workload` attribute that names a source.
         workers: The counts to probe.

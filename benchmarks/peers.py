@@ -2,7 +2,10 @@
 
 import io
 import os
+import tarfile
+from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -213,6 +216,48 @@ def open_beton(workload: Workload, folder: Path, workers: int) -> Epochs:
     return _batches_of(pairs)
 
 
+def open_dali(workload: Workload, tar: Path, workers: int) -> Epochs:
+    from nvidia.dali import fn, pipeline_def, types
+
+    with tarfile.open(tar) as archive:
+        spans = [slice(each.offset_data, each.offset_data + each.size) for each in archive]
+    data, random = np.asarray(np.memmap(tar, np.uint8, "r")), np.random.default_rng(0)
+
+    # DALI's own readers have no end of an epoch. They would decode two batches of the next one
+    # between timings, and that is a third of these epochs.
+    def files() -> Iterator[tuple[list[Array], Array]]:
+        for rows in random.permutation(workload.length).reshape(-1, BATCH):
+            yield [data[spans[row]] for row in rows], rows
+
+    def steps() -> tuple[Any, Any]:
+        jpegs, labels = fn.external_source(files, num_outputs=2, cycle="raise", no_copy=True)
+        crops = fn.decoders.image_random_crop(jpegs, device="cpu", adjust_orientation=False)
+        flips, bilinear = fn.random.coin_flip(), types.INTERP_LINEAR
+        images = fn.resize_crop_mirror(crops, size=[CROP, CROP], interp_type=bilinear, mirror=flips)
+        return images, labels
+
+    pipeline = pipeline_def(steps)(batch_size=BATCH, num_threads=workers, device_id=None)
+    pipeline.build()
+
+    def rest_of_epoch() -> Iterator[Any]:
+        with suppress(StopIteration):
+            while True:
+                yield pipeline.run()
+
+    def pairs(epoch: int) -> Iterator[Any]:
+        pipeline.reset()
+        outputs = rest_of_epoch()
+        try:
+            for images, labels in outputs:
+                values = torch.from_dlpack(images.as_tensor()).permute(0, 3, 1, 2)
+                yield values, torch.from_dlpack(labels.as_tensor())
+        finally:
+            # DALI starts no epoch until the one before has ended.
+            deque(outputs, maxlen=0)
+
+    return _batches_of(pairs)
+
+
 PEERS = [
     Contender(
         "datasets", "datasets", open_arrow, Format("datasets", write_arrow), note="no checksums"
@@ -241,6 +286,17 @@ PEERS = [
         workers=sorted({1, cores()}),
         note="reuses its buffers, so a batch that is kept gets overwritten; no checksums; gets the "
         "same JPEG bytes, resizes with OpenCV's INTER_AREA, and leaves channels last in memory",
+        fast=True,
+    ),
+    Contender(
+        "dali",
+        "nvidia-dali-cuda120",
+        open_dali,
+        "tar",
+        ["jpeg"],
+        workers=[cores()],
+        note="on the CPU, with a thread for each core; is handed each file in a memory map of the "
+        "tar; no checksums; leaves channels last in memory",
         fast=True,
     ),
 ]

@@ -87,7 +87,8 @@ def targets(results: Sequence[Result], raw: Workload, disk: Sequence[float]) -> 
         ("raw: stream, cold / the disk in order", rate("raw", STREAM, "cold") / disk_rows, 0.7),
         ("256 bytes: stream / h5py", rate("256b", STREAM) / rate("256b", "h5py"), 25),
         ("JPEG: stream / timm, floor", jpeg / rate("jpeg", "timm"), 1.6),
-        ("JPEG: stream / timm", jpeg / rate("jpeg", "timm"), 2),
+        ("JPEG: stream / timm", jpeg / rate("jpeg", "timm"), 2.2),
+        ("JPEG: stream / DALI on the CPU", jpeg / rate("jpeg", "dali"), 1.7),
         ("JPEG: stream / FFCV", jpeg / rate("jpeg", "ffcv"), 1),
     ]
     return [Target(work, None if math.isnan(ratio) else ratio, goal) for work, ratio, goal in table]
