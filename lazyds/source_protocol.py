@@ -24,6 +24,15 @@ class Identity:
         options: Each other setting that changes what is stored, as JSON values.
         revision: Raise it when a mended reader gives other data for the same files and options.
             Caches of earlier revisions are then built again.
+
+    Examples:
+        >>> import lazyds, numpy as np
+        >>> np.save("points.npy", np.arange(3))
+        >>> workspace = lazyds.Workspace()
+        >>> (file,) = workspace.find("points.npy")
+        >>> identity = lazyds.Identity(file.stem, [workspace.digest(file)], options={"step": 2})
+        >>> identity.name
+        'points'
     """
 
     name: str
@@ -38,6 +47,20 @@ class Source(Protocol):
     """A frozen, picklable description of some data. Making one does no I/O.
 
     Equal identities must mean equal data: lazyds reuses a cache on nothing more.
+
+    Examples:
+        >>> import dataclasses, lazyds, numpy as np, xarray as xr
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class Count:
+        ...     stop: int
+        ...
+        ...     def identify(self, workspace):
+        ...         return lazyds.Identity("count", [], options={"stop": self.stop})
+        ...
+        ...     def read(self, workspace):
+        ...         return xr.Dataset({"x": ("sample", np.arange(self.stop))})
+        >>> lazyds.materialize(Count(3)).x.values.tolist()
+        [0, 1, 2]
     """
 
     def identify(self, workspace: Workspace) -> Identity:

@@ -49,7 +49,7 @@ def caches(
         cache_dir: A folder or an fsspec URL. The default is that of `materialize`.
         storage_options: For fsspec, where a URL is given.
 
-    Example:
+    Examples:
         >>> import lazyds, xarray as xr
         >>> _ = lazyds.materialize(xr.Dataset({"x": ("sample", [1, 2])}), name="pair")
         >>> [each.state for each in lazyds.caches() if each.name == "pair"]

@@ -30,13 +30,21 @@ def channel_stats(
     size: int | None = None,
     progress: bool | None = None,
 ) -> ChannelStats:
-    """Each channel's mean and standard deviation, in one pass. Every pixel counts the same.
+    """Each channel's mean and standard deviation, from 0 to 1. Every pixel counts the same.
 
     Args:
         ds: A dataset with encoded or uint8 images.
         key: The variable with the images, if it is not `image` or the only one.
         size: First crop each image to its central square and resize it, as `Images` does.
         progress: Whether to report on long work. The default is yes, unless `LAZYDS_PROGRESS=0`.
+
+    Examples:
+        >>> import lazyds, numpy as np, xarray as xr
+        >>> grey = np.full((4, 3, 8, 8), 51, "uint8")
+        >>> ds = xr.Dataset({"image": (("sample", "channel", "y", "x"), grey)})
+        >>> mean, std = lazyds.channel_stats(ds)
+        >>> mean
+        (0.2, 0.2, 0.2)
     """
     pictures, total = PictureReader(from_dataset(ds), key, size), None
     with (

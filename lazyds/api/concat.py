@@ -22,6 +22,13 @@ def concat(
         datasets: The parts, in order.
         classes: `"union"` joins datasets whose `class_to_index` differ, and relabels them by name
             as they are read. The first keeps its numbers, and the others' new classes follow.
+
+    Examples:
+        >>> import lazyds, xarray as xr
+        >>> first = xr.Dataset({"x": ("sample", [1, 2])})
+        >>> second = xr.Dataset({"x": ("sample", [3])})
+        >>> lazyds.concat([first, second]).x.values.tolist()
+        [1, 2, 3]
     """
     if not isinstance(classes, str) or classes not in ("same", "union"):
         raise DatasetError(f"classes must be 'same' or 'union', not {classes!r}.")

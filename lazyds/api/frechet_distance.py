@@ -9,7 +9,15 @@ from lazyds.storage.urls import PathLike
 
 
 def frechet_distance(a: Moments | PathLike, b: Moments | PathLike) -> float:
-    """The Fréchet distance between two results, or their files. With Inception, this is the FID."""
+    """The Fréchet distance between two results, or their files. With Inception, this is the FID.
+
+    Examples:
+        >>> import lazyds, numpy as np
+        >>> real = lazyds.Moments(np.array([0.0, 0.0]), np.eye(2))
+        >>> generated = lazyds.Moments(np.array([3.0, 4.0]), np.eye(2))
+        >>> round(lazyds.frechet_distance(real, generated), 3)
+        25.0
+    """
     a, b = (each if isinstance(each, Moments) else Moments.load(each) for each in (a, b))
     if from_different_networks(a, b):
         warn(

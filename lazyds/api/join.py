@@ -45,7 +45,7 @@ def join(
         on_missing: `"skip"` leaves out samples that have no row, and rows that have no key, with a
             warning. `attrs["samples_without_row"]` counts the samples.
 
-    Example:
+    Examples:
         >>> import lazyds, pandas, xarray
         >>> ds = xarray.Dataset({"name": ("sample", ["a.jpg", "b.jpg"])})
         >>> ages = pandas.DataFrame({"file": ["b", "a"], "age": [61, 34]})

@@ -69,6 +69,13 @@ def map_batches(
             Encoded masks are `(y, x)` arrays of ids, unless this is `None`.
         outputs: Each new variable's `(dtype, shape of one row)`. A ragged one's shape starts with
             `None`. Without it, the function runs on the first batch now, to find out.
+
+    Examples:
+        >>> import lazyds, xarray as xr
+        >>> ds = xr.Dataset({"x": ("sample", [1, 2, 3])})
+        >>> squares = lazyds.map_batches(lambda batch: {"square": batch["x"] ** 2}, ds)
+        >>> ds.merge(squares).square.values.tolist()
+        [1, 4, 9]
     """
     if batch_size < 1 or decode not in ("array", "pil", None):
         raise ValueError("batch_size must be positive, and decode 'array', 'pil' or None.")

@@ -71,6 +71,14 @@ def materialize(
         storage_options: For fsspec, where a URL is given.
         shard_cache: Keep local copies of a remote cache's shards, up to a size such as `"50GB"`.
         progress: Whether to report on long work. The default is yes, unless `LAZYDS_PROGRESS=0`.
+
+    Examples:
+        >>> import lazyds, numpy as np
+        >>> np.savez("points.npz", x=np.ones((100, 3)))
+        >>> built = lazyds.materialize("points.npz")
+        >>> found = lazyds.materialize("points.npz")
+        >>> found.encoding["source"] == built.encoding["source"]
+        True
     """
     if compression not in (None, "zstd"):
         raise ValueError(f"compression must be None or 'zstd', not {compression!r}.")

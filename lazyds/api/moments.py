@@ -80,6 +80,14 @@ def moments(
             otherwise computed again on each hit. A module's weights still count.
         storage_options: For fsspec, where `cache_dir` is a URL.
         progress: Whether to report on long work. The default is yes, unless `LAZYDS_PROGRESS=0`.
+
+    Examples:
+        >>> import lazyds, numpy as np, xarray as xr
+        >>> pixels = np.random.default_rng(0).integers(0, 256, (20, 3, 8, 8), "uint8")
+        >>> ds = xr.Dataset({"image": (("sample", "channel", "y", "x"), pixels)})
+        >>> colours = lazyds.moments(ds, lambda images: images.mean(dim=(2, 3)))
+        >>> colours.count, colours.mu.shape, colours.sigma.shape
+        (20, (3,), (3, 3))
     """
     try:
         from lazyds.statistics.networks import Inception, extracting

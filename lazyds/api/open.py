@@ -124,6 +124,13 @@ def open(
         progress: Whether to report on long work. The default is yes, unless `LAZYDS_PROGRESS=0`.
         download: `False` reads a remote HDF5 file, tar or zip by byte ranges. It is then known by
             its size and ETag, and a declared checksum is not checked.
+
+    Examples:
+        >>> import lazyds, numpy as np
+        >>> np.savez("points.npz", x=np.ones((100, 3)), label=np.arange(100))
+        >>> ds = lazyds.open("points.npz")
+        >>> ds.sizes["sample"], ds.label[:3].values.tolist()
+        (100, [0, 1, 2])
     """
     kind = Workspace if download else InPlaceWorkspace
     workspace = kind(cache_dir, storage_options=storage_options)

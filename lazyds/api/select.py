@@ -17,6 +17,14 @@ def select(ds: xr.Dataset, rows: Any) -> xr.Dataset:
         ds: Any dataset with a `sample` dimension.
         rows: Positions, in any order and with repeats; a slice; or a boolean mask, which may be
             lazy, such as `ds.label == 3`.
+
+    Examples:
+        >>> import lazyds, xarray as xr
+        >>> ds = xr.Dataset({"x": ("sample", [10, 20, 30])})
+        >>> lazyds.select(ds, [2, 0]).x.values.tolist()
+        [30, 10]
+        >>> lazyds.select(ds, ds.x > 10).x.values.tolist()
+        [20, 30]
     """
     table = from_dataset(ds)
     return to_dataset(select_rows(table, as_rows(rows, len(table))))

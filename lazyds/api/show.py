@@ -58,6 +58,12 @@ def show(
             that `lazyds.Samples` marks.
         label: The variable with the classes, if it is not `label` or `labels`.
         counts: Plot how many samples each class has, in place of the images.
+
+    Examples:
+        >>> import lazyds, numpy as np, xarray as xr
+        >>> noise = np.random.default_rng(0).integers(0, 256, (20, 3, 8, 8), "uint8")
+        >>> ds = xr.Dataset({"image": (("sample", "channel", "y", "x"), noise)})
+        >>> lazyds.show(ds, n=3).savefig("noise.png")
     """
     try:
         from lazyds.imaging import figures

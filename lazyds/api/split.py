@@ -47,6 +47,13 @@ def split(
         stable: A sample's part depends only on the seed, the fractions and its `by` value, so it
             stays put as data grows. The fractions are then chances, and not exact. `by` defaults
             to `record` or else `name`, and `"sample"` means the position.
+
+    Examples:
+        >>> import lazyds, xarray as xr
+        >>> ds = xr.Dataset({"label": ("sample", [0, 1] * 5)})
+        >>> train, test = lazyds.split(ds, [0.8, 0.2], seed=0, stratify="label")
+        >>> train.sizes["sample"], sorted(test.label.values.tolist())
+        (8, [0, 1])
     """
     shares = np.asarray(fractions, float)
     if shares.ndim != 1 or (shares < 0).any() or not math.isclose(shares.sum(), 1, abs_tol=1e-6):

@@ -46,6 +46,12 @@ def to_hdf5(
             are compressed.
         legacy_darkening: Lower the pixel values 1 to 63 by one, as BigGAN's own conversion does.
         progress: Whether to report. The default is yes, unless `LAZYDS_PROGRESS=0`.
+
+    Examples:
+        >>> import lazyds, xarray as xr
+        >>> path = lazyds.to_hdf5(xr.Dataset({"x": ("sample", [1, 2, 3])}), "numbers.h5")
+        >>> lazyds.open(path).x.values.tolist()
+        [1, 2, 3]
     """
     if compression not in ("lzf", "gzip", None):
         raise ValueError(f"compression must be 'lzf', 'gzip' or None, not {compression!r}.")

@@ -30,6 +30,11 @@ def verify(
 
     Raises:
         CacheError: The metadata is damaged, or it names each shard that is missing or damaged.
+
+    Examples:
+        >>> import lazyds, xarray as xr
+        >>> cached = lazyds.materialize(xr.Dataset({"x": ("sample", [1, 2, 3])}))
+        >>> lazyds.verify(cached)  # it raises if anything is wrong
     """
     stored = build_of(cache, storage_options)
     with showing(progress):

@@ -36,5 +36,11 @@ def windows(
             each dimension in `offsets`.
         pad: `"edge"` or a number keeps the anchors whose windows do not fit, and adds the boolean
             `<variable>_valid`. Coordinates, text and times always repeat their edge.
+
+    Examples:
+        >>> import lazyds, xarray as xr
+        >>> ds = xr.Dataset({"x": ("sample", range(5)), "episode": ("sample", [0, 0, 0, 1, 1])})
+        >>> lazyds.windows(ds, {"sample": 2}, by="episode").x.values.tolist()
+        [[0, 1], [1, 2], [3, 4]]
     """
     return to_dataset(window_table(from_dataset(ds), offsets, by, stride, pad))

@@ -39,6 +39,14 @@ class Workspace:
         witnessed: The states given to `witness`.
         findings: What each source noted for its own review, by its `repr`.
         per_file: Whether sources save what they learn of each file apart, for a per-file cache.
+
+    Examples:
+        >>> import lazyds, numpy as np
+        >>> np.save("points.npy", np.arange(3))
+        >>> workspace = lazyds.Workspace()
+        >>> (file,) = workspace.find("*.npy")
+        >>> np.load(workspace.fetch(file).path).tolist()
+        [0, 1, 2]
     """
 
     def __init__(

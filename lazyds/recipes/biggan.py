@@ -27,7 +27,13 @@ _CIFAR = {
 
 
 class Preset(NamedTuple):
-    """What one of BigGAN's names stands for. `location` is under the data root."""
+    """What one of BigGAN's names stands for. `location` is under the data root.
+
+    Examples:
+        >>> from lazyds.recipes import biggan
+        >>> biggan.PRESETS["I128"].resolution, biggan.PRESETS["I128"].classes
+        (128, 1000)
+    """
 
     kind: Literal["folder", "hdf5", "cifar"]
     location: str
@@ -52,6 +58,13 @@ def source(
 
     Args:
         encoded: For a folder, give each image's file rather than its resized centre.
+
+    Examples:
+        >>> import os
+        >>> from lazyds.recipes import biggan
+        >>> os.makedirs("data/ImageNet", exist_ok=True)
+        >>> biggan.source("I128", "data").size
+        128
     """
     if name not in PRESETS:
         raise SourceError(f"BigGAN has no dataset {name!r}. Choose from {list(PRESETS)}.")
@@ -90,6 +103,14 @@ def open(
     Args:
         encoded: For a folder, give each image's file rather than its resized centre.
         cache: Materialize it, which is worth it for a folder or a compressed file.
+
+    Examples:
+        >>> import h5py, numpy as np
+        >>> from lazyds.recipes import biggan
+        >>> with h5py.File("ILSVRC32.hdf5", "x") as file:
+        ...     file["imgs"], file["labels"] = np.zeros((4, 3, 32, 32), "uint8"), np.arange(4)
+        >>> biggan.open("I32_hdf5", ".").image.shape
+        (4, 3, 32, 32)
     """
     found = source(name, data_root, encoded=encoded)
     if isinstance(found, HDF5):
@@ -120,6 +141,15 @@ def dataset(
             CIFAR a padded crop, and an HDF5 file, whose images are square already, just the flip.
         load_in_mem: Hold the stored bytes in memory, once for all workers.
         cache: Read from a cache, built on the first call.
+
+    Examples:
+        >>> import h5py, numpy as np
+        >>> from lazyds.recipes import biggan
+        >>> with h5py.File("ILSVRC32.hdf5", "x") as file:
+        ...     file["imgs"], file["labels"] = np.zeros((4, 3, 32, 32), "uint8"), np.arange(4)
+        >>> image, label = biggan.dataset("I32_hdf5", ".")[2]
+        >>> image.shape, image.min().item(), int(label)
+        (torch.Size([3, 32, 32]), -1.0, 2)
     """
     from lazyds.torch import MapDataset
     from lazyds.torch.augment.steps import Flip, Normalize, PadCrop, RandomSquareCrop

@@ -76,6 +76,14 @@ class CIFAR:
         validation_fraction: The share of the training set, with as many of each class, that
             `"validation"` has and `"train"` lacks. Give both the same.
         seed: Seeds that choice, which is the one that BigGAN-PyTorch makes.
+
+    Examples:
+        Describe a training set and a validation set that do not overlap. `lazyds.open` reads each.
+
+        >>> import lazyds
+        >>> archive = "cifar-10-python.tar.gz"
+        >>> train = lazyds.CIFAR(archive, validation_fraction=0.1)
+        >>> validation = lazyds.CIFAR(archive, split="validation", validation_fraction=0.1)
     """
 
     path: PathLike

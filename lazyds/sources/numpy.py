@@ -29,6 +29,13 @@ class NumPy:
         sample_dim: What counts the samples: an axis number, a name from `dims`, or `"file"`.
         dims: Names for the axes of the arrays that match each pattern.
         checksum: `"algorithm:hexdigest"` of the file, or a mapping from file name to that.
+
+    Examples:
+        >>> import lazyds, numpy as np
+        >>> for number in range(3):
+        ...     np.save(f"patch{number}.npy", np.zeros((16, 16)))
+        >>> lazyds.open(lazyds.NumPy("patch*.npy", sample_dim="file")).data.shape
+        (3, 16, 16)
     """
 
     path: Paths

@@ -28,6 +28,14 @@ class Moments:
         sources: The `name`, `size` and `checksum` of each file that the images came from.
         network: A digest of the network and its input scaling, where that is known.
         score_sums: What `inception_score` needs, if the network gave logits.
+
+    Examples:
+        >>> import lazyds, numpy as np
+        >>> first = lazyds.Moments(np.array([0.0]), np.eye(1), count=10)
+        >>> second = lazyds.Moments(np.array([4.0]), np.eye(1), count=30)
+        >>> both = first + second
+        >>> both.count, both.mu.tolist()
+        (40, [3.0])
     """
 
     mu: Floats

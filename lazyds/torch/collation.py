@@ -146,6 +146,14 @@ def collate(items: Sequence[Any], *, ragged: Collection[str] = (), pad: bool = F
         pad: Give each ragged `v` as `(batch, longest, ...)`, filled up with zeros or empty text.
             It comes with `v_count`, and with `v_mask`, which is true for the real rows. A
             `DataLoader` takes `collate_fn=functools.partial(collate, pad=True)`.
+
+    Examples:
+        >>> from lazyds.torch import collate
+        >>> items = [{"tokens": [7, 8, 9]}, {"tokens": [5]}]
+        >>> collate(items, ragged=["tokens"])["tokens_index"].tolist()
+        [0, 0, 0, 1]
+        >>> collate(items, ragged=["tokens"], pad=True)["tokens"].tolist()
+        [[7, 8, 9], [5, 0, 0]]
     """
     if isinstance(items, Items) and items.untouched() and not ragged:
         check_padding(pad, items.counts, items.values)

@@ -30,6 +30,14 @@ class MapDataset(Dataset[Any]):
         masks: Variables to treat as masks, besides those that `lazyds.Samples` marks. A mask is
             cropped and flipped with its image, and its values are never blended or normalised.
         as_tuple: Give tuples in the order of `keys`, by default `image`, `label` and any masks.
+
+    Examples:
+        >>> import xarray as xr
+        >>> from lazyds.torch import MapDataset
+        >>> from torch.utils.data import DataLoader
+        >>> ds = xr.Dataset({"x": ("sample", [1, 2, 3])})
+        >>> list(DataLoader(MapDataset(ds), batch_size=2))
+        [{'x': tensor([1, 2])}, {'x': tensor([3])}]
     """
 
     def __init__(

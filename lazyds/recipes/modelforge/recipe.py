@@ -77,6 +77,13 @@ def source(
         elements: The element filter, as `Records` takes it.
         data_dir: modelforge's `dataset_cache_dir`. Files in it that have the listed checksums
             save a download. It is only read.
+
+    Examples:
+        >>> from lazyds.recipes import modelforge
+        >>> with open("acid.yaml", "w") as file:
+        ...     print("v1: {local_dataset: {hdf5_data_file: {file_name: acid.h5}}}", file=file)
+        >>> modelforge.source("acid.yaml", ["atomic_numbers", "positions"], version="v1").name
+        'modelforge-v1'
     """
     listed = read_version(yaml, version)
     hdf5, archive = listed.hdf5, listed.archive
@@ -110,7 +117,20 @@ def materialize(
     data_dir: PathLike | None = None,
     **options: Any,
 ) -> xr.Dataset:
-    """Find or build the cache of `source(...)`. `options` are those of `lazyds.materialize`."""
+    """Find or build the cache of `source(...)`. `options` are those of `lazyds.materialize`.
+
+    Examples:
+        >>> import h5py, numpy as np
+        >>> from lazyds.recipes import modelforge
+        >>> with h5py.File("acid.h5", "w") as file:
+        ...     file["HCl/atomic_numbers"], file["HCl/positions"] = [1, 17], np.ones((5, 2, 3))
+        ...     file["HCl/positions"].attrs["u"] = "angstrom"
+        >>> with open("acid.yaml", "w") as file:
+        ...     print("v1: {local_dataset: {hdf5_data_file: {file_name: acid.h5}}}", file=file)
+        >>> ds = modelforge.materialize("acid.yaml", ["positions"], version="v1")
+        >>> ds.sizes["sample"], ds.positions.attrs["units"]
+        (5, 'nanometer')
+    """
     data_dir = None if options.get("force_download") else data_dir
     described = source(yaml, properties, version=version, elements=elements, data_dir=data_dir)
     cached: xr.Dataset = lazyds.materialize(described, **options)

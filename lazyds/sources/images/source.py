@@ -88,6 +88,15 @@ class Images:
         max_side: Without `size`, shrink and encode again each image whose longer side is above
             this. The first opening does that.
         quality: The JPEG quality of shrunk images.
+
+    Examples:
+        >>> import lazyds, os, PIL.Image
+        >>> for colour in ("red", "blue"):
+        ...     os.makedirs(f"colours/{colour}", exist_ok=True)
+        ...     PIL.Image.new("RGB", (64, 48), colour).save(f"colours/{colour}/1.jpg")
+        >>> ds = lazyds.open(lazyds.Images("colours", size=32))
+        >>> ds.image.shape, ds.attrs["class_to_index"]
+        ((2, 3, 32, 32), {'blue': 0, 'red': 1})
     """
 
     path: Paths

@@ -48,10 +48,15 @@ class Samples:
             not the size of its image. The first opening then checks every file.
         checksum: `"algorithm:hexdigest"` of the archive, or a mapping from file name to that.
 
-    Example:
-        >>> import lazyds
-        >>> fields = {"image": "images/*.jpg", "mask": "masks/*.png"}
-        >>> source = lazyds.Samples("train.zip", fields, kinds={"mask": "mask"}, size=256)
+    Examples:
+        >>> import lazyds, os, PIL.Image
+        >>> os.makedirs("streets", exist_ok=True)
+        >>> PIL.Image.new("RGB", (64, 48)).save("streets/1.jpg")
+        >>> PIL.Image.new("L", (64, 48), 7).save("streets/1.seg.png")
+        >>> fields = {"image": "*.jpg", "mask": "*.seg.png"}
+        >>> ds = lazyds.open(lazyds.Samples("streets", fields, kinds={"mask": "mask"}, size=32))
+        >>> ds.image.shape, ds.mask.shape, int(ds.mask.max())
+        ((1, 3, 32, 32), (1, 32, 32), 7)
     """
 
     path: Paths

@@ -59,6 +59,13 @@ class Zarr:
         images: The keys that hold encoded images.
         version: With the path, it stands in for the metadata and the chunks in every key. Give
             another whenever the store changes.
+
+    Examples:
+        >>> import lazyds, numpy as np, xarray as xr
+        >>> weather = xr.Dataset({"heat": (("lat", "lon", "time"), np.ones((4, 8, 365)))})
+        >>> _ = weather.to_zarr("weather.zarr", zarr_format=2)
+        >>> lazyds.open(lazyds.Zarr("weather.zarr", sample_dim="time")).heat.dims
+        ('sample', 'lat', 'lon')
     """
 
     path: PathLike

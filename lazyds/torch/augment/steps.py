@@ -34,6 +34,14 @@ class RandomResizedCrop:
         size: The side of the result.
         scale: The least and greatest share of the image's area.
         ratio: The least and greatest width over height.
+
+    Examples:
+        >>> import numpy as np, xarray as xr
+        >>> from lazyds.torch import MapDataset, RandomResizedCrop
+        >>> pixels = np.ones((1, 3, 48, 64), "uint8")
+        >>> ds = xr.Dataset({"image": (("sample", "channel", "y", "x"), pixels)})
+        >>> MapDataset(ds, augment=[RandomResizedCrop(32, scale=(0.5, 1))])[0]["image"].shape
+        torch.Size([3, 32, 32])
     """
 
     size: int
@@ -76,6 +84,14 @@ class CenterCrop:
         size: The side of the result.
         fraction: The square's side as a share of the image's shorter side. With 1 this is
             BigGAN's crop, and 0.875 is usual for evaluation on ImageNet.
+
+    Examples:
+        >>> import numpy as np, xarray as xr
+        >>> from lazyds.torch import CenterCrop, MapDataset
+        >>> pixels = np.ones((1, 3, 48, 64), "uint8")
+        >>> ds = xr.Dataset({"image": (("sample", "channel", "y", "x"), pixels)})
+        >>> MapDataset(ds, augment=[CenterCrop(32, fraction=0.875)])[0]["image"].shape
+        torch.Size([3, 32, 32])
     """
 
     size: int
@@ -94,7 +110,16 @@ class CenterCrop:
 
 @dataclass(frozen=True)
 class RandomSquareCrop:
-    """The largest square, anywhere along the longer side, resized to `size` by `size`."""
+    """The largest square, anywhere along the longer side, resized to `size` by `size`.
+
+    Examples:
+        >>> import numpy as np, xarray as xr
+        >>> from lazyds.torch import MapDataset, RandomSquareCrop
+        >>> pixels = np.ones((1, 3, 48, 64), "uint8")
+        >>> ds = xr.Dataset({"image": (("sample", "channel", "y", "x"), pixels)})
+        >>> MapDataset(ds, augment=[RandomSquareCrop(32)])[0]["image"].shape
+        torch.Size([3, 32, 32])
+    """
 
     size: int
 
@@ -110,7 +135,16 @@ class RandomSquareCrop:
 
 @dataclass(frozen=True)
 class PadCrop:
-    """A random `size` by `size` window on the image with `padding` zeros on each side."""
+    """A random `size` by `size` window on the image with `padding` zeros on each side.
+
+    Examples:
+        >>> import numpy as np, xarray as xr
+        >>> from lazyds.torch import MapDataset, PadCrop
+        >>> pixels = np.ones((1, 3, 32, 32), "uint8")
+        >>> ds = xr.Dataset({"image": (("sample", "channel", "y", "x"), pixels)})
+        >>> MapDataset(ds, augment=[PadCrop(32, padding=4)])[0]["image"].shape
+        torch.Size([3, 32, 32])
+    """
 
     size: int
     padding: int = 4
@@ -122,7 +156,15 @@ class PadCrop:
 
 @dataclass(frozen=True)
 class Flip:
-    """Swaps left and right, with probability `p`."""
+    """Swaps left and right, with probability `p`.
+
+    Examples:
+        >>> import numpy as np, xarray as xr
+        >>> from lazyds.torch import Flip, MapDataset
+        >>> ds = xr.Dataset({"image": (("sample", "channel", "y", "x"), np.uint8([[[[1, 2, 3]]]]))})
+        >>> MapDataset(ds, augment=[Flip(p=1)])[0]["image"].tolist()
+        [[[3, 2, 1]]]
+    """
 
     p: float = 0.5
 
@@ -132,7 +174,15 @@ class Flip:
 
 @dataclass(frozen=True)
 class Normalize:
-    """`(pixel / 255 - mean) / std` in float32. Each is one number, or one for each channel."""
+    """`(pixel / 255 - mean) / std` in float32. Each is one number, or one for each channel.
+
+    Examples:
+        >>> import numpy as np, xarray as xr
+        >>> from lazyds.torch import MapDataset, Normalize
+        >>> ds = xr.Dataset({"image": (("sample", "channel", "y", "x"), np.uint8([[[[0, 255]]]]))})
+        >>> MapDataset(ds, augment=[Normalize(0.5, 0.5)])[0]["image"].tolist()
+        [[[-1.0, 1.0]]]
+    """
 
     mean: float | Sequence[float]
     std: float | Sequence[float]

@@ -69,6 +69,16 @@ class StreamDataset(IterableDataset[Any]):
             there are several ranks and `remainder="pad"`.
         threads: Prefetch threads. The default is one a core up to 8, and one in a worker.
         device: Where batches are moved to, ahead of their use.
+
+    Examples:
+        >>> import xarray as xr
+        >>> from lazyds.torch import StreamDataset
+        >>> stream = StreamDataset(xr.Dataset({"x": ("sample", range(6))}), batch_size=4, seed=0)
+        >>> for epoch in range(2):
+        ...     stream.set_epoch(epoch)
+        ...     print([batch["x"].tolist() for batch in stream])
+        [[5, 2, 4, 1], [3, 0]]
+        [[0, 4, 5, 3], [1, 2]]
     """
 
     def __init__(

@@ -30,6 +30,15 @@ class StreamLoader(DataLoader[Any]):
     Args:
         stream: Decides the batches, their order and the ranks' shares.
         options: `DataLoader`'s, such as `num_workers` and `pin_memory`.
+
+    Examples:
+        >>> import xarray as xr
+        >>> from lazyds.torch import StreamDataset, StreamLoader
+        >>> loader = StreamLoader(StreamDataset(xr.Dataset({"x": ("sample", range(6))}), 4))
+        >>> [len(batch["x"]) for batch in loader]
+        [4, 2]
+        >>> loader.epoch
+        1
     """
 
     # Accelerate's `save_state` and `load_state` cover the loaders that say so.

@@ -17,7 +17,16 @@ _MOST_DRAWS = 1 << 40
 
 
 def balanced_weights(ds: xr.Dataset, key: str = "label") -> NDArray[np.float64]:
-    """A weight for each sample, such that every value of `key` is drawn equally often."""
+    """A weight for each sample, such that every value of `key` is drawn equally often.
+
+    Examples:
+        >>> import xarray as xr
+        >>> from lazyds.torch import StreamDataset, balanced_weights
+        >>> ds = xr.Dataset({"label": ("sample", [0, 0, 0, 1])})
+        >>> (batch,) = StreamDataset(ds, 600, weights=balanced_weights(ds), epoch_size=600)
+        >>> batch["label"].bincount().tolist()
+        [300, 300]
+    """
     classes = codes_of(from_dataset(ds), key)
     return np.asarray(1.0 / np.bincount(classes)[classes])
 
@@ -28,6 +37,15 @@ def mix_weights(datasets: Iterable[xr.Dataset], shares: Sequence[float]) -> NDAr
     Args:
         datasets: In the order in which they are joined. No sample is read.
         shares: A number for each dataset. Only their ratios count, and 0 leaves a dataset out.
+
+    Examples:
+        >>> import lazyds, xarray as xr
+        >>> from lazyds.torch import StreamDataset, mix_weights
+        >>> parts = [xr.Dataset({"part": ("sample", values)}) for values in ([0] * 90, [1])]
+        >>> weights = mix_weights(parts, [0.75, 0.25])
+        >>> (batch,) = StreamDataset(lazyds.concat(parts), 360, weights=weights, epoch_size=360)
+        >>> batch["part"].bincount().tolist()
+        [270, 90]
     """
     if isinstance(datasets, xr.Dataset):
         raise TypeError("Give the datasets in a list, as they were before lazyds.concat.")

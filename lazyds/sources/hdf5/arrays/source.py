@@ -45,6 +45,15 @@ class HDF5:
         dims: Names for the axes of the arrays that match each pattern.
         decode_cf: Whether to decode each file's packed numbers and times, as xarray does.
         images: The variables that hold encoded images.
+
+    Examples:
+        >>> import h5py, lazyds, numpy as np
+        >>> with h5py.File("digits.h5", "w") as file:
+        ...     file["train/x"], file["train/y"] = np.zeros((100, 28, 28)), np.arange(100) % 10
+        >>> source = lazyds.HDF5("digits.h5", group="train", keys={"image": "x", "label": "y"})
+        >>> ds = lazyds.open(source)
+        >>> ds.image.shape, ds.label.dims
+        ((100, 28, 28), ('sample',))
     """
 
     path: Paths

@@ -60,6 +60,16 @@ class Records:
             for each file. A lone dataset may be one, and is the key `data`. Names then start with
             the file's, and the scalars and attrs of the groups above a record are its keys too.
         images: The keys that hold image files, as variable-length, padded or `S<n>` bytes.
+
+    Examples:
+        >>> import h5py, lazyds, numpy as np
+        >>> with h5py.File("demos.h5", "w") as file:
+        ...     for name, steps in [("lift", 2), ("push", 3)]:
+        ...         file[f"{name}/action"] = np.ones((steps, 7))
+        ...         file[f"{name}/reward"] = np.ones(steps)
+        >>> ds = lazyds.open(lazyds.Records("demos.h5"))
+        >>> ds.action.shape, ds.record.values.tolist()
+        ((5, 7), ['lift', 'lift', 'push', 'push', 'push'])
     """
 
     path: Paths
