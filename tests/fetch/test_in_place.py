@@ -96,6 +96,17 @@ def test_samples_from_shards_of_both_kinds_and_places(tmp_path, server):
         assert_same(lazyds.open(lazyds.Samples(paths, FIELDS), download=False), expected)
 
 
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_arrays_in_a_zip_are_known_by_their_headers(tmp_path, server, method):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", method) as archive:
+        for number in range(4):
+            with archive.open(f"{number}.npy", "w", force_zip64=True) as member:
+                np.save(member, noise(number, 500, 500))
+    ds = lazyds.open(lazyds.Samples(server.url("a.zip"), {"x": "*.npy"}), download=False)
+    assert moved(server) < 200_000
+    assert np.array_equal(ds["x"][2], noise(2, 500, 500))
+
+
 def test_a_cache_for_each_remote_shard(tmp_path, server):
     for number in range(3):
         write_tar(tmp_path / f"{number}.tar", {"a.png": picture(number), "a.cls": b"1"})

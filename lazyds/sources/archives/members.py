@@ -17,7 +17,7 @@ from lazyds.model.runs import Rows, group_by, offsets_of
 from lazyds.progress import printable
 from lazyds.sources.archives.listing import Listing, fingerprint
 from lazyds.sources.archives.tar import member_text
-from lazyds.sources.archives.zip_reading import read_members, refuse_unreadable
+from lazyds.sources.archives.zip_reading import peek_members, read_members, refuse_unreadable
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.storage.local import LocalFile, Stamp
 from lazyds.storage.ranges import fill_ranges
@@ -105,10 +105,20 @@ class MemberIndex(SavedIndex):
     def _describe(self, members: Rows, row: int) -> str:
         return self.described(members[row : row + 1])[0]
 
-    def fill(self, out: Array, at: Rows, members: Rows, within: Rows, lengths: Rows) -> None:
+    def fill(
+        self,
+        out: Array,
+        at: Rows,
+        members: Rows,
+        within: Rows,
+        lengths: Rows,
+        *,
+        peek: bool = False,
+    ) -> None:
         """Read `lengths` bytes, from `within` each member on, to `at` in `out`.
 
         A member of a zip is always read whole, to check it. A bad one raises `BadMemberError`.
+        `peek` spares that for first bytes alone, which must not be handed on as data.
         """
         view, places = out.data, self["places"][members]
         pieces = np.column_stack([at, at + lengths, within, places])
@@ -119,14 +129,16 @@ class MemberIndex(SavedIndex):
                     fill_ranges(file, [(skip, view[begin:end])], root)
             return
         jobs = [
-            partial(self._fill_from, scope, members[chosen], view, pieces[chosen])
+            partial(self._fill_from, scope, members[chosen], view, pieces[chosen], peek)
             for scope, chosen in group_by(self["scopes"][members].astype(np.int64))
         ]
         # A shuffled batch would otherwise wait for one remote shard after another.
         threads = _ARCHIVES_AT_ONCE if self._remote and len(jobs) > 1 else 0
         list(read_ahead(jobs, threads, len(jobs)))
 
-    def _fill_from(self, scope: int, members: Rows, view: memoryview, pieces: Rows) -> None:
+    def _fill_from(
+        self, scope: int, members: Rows, view: memoryview, pieces: Rows, peek: bool
+    ) -> None:
         file = self._archive(scope)
         if not self._zipped[scope]:
             file.read_into((place + skip, view[a:b]) for a, b, skip, place in pieces.tolist())
@@ -135,7 +147,7 @@ class MemberIndex(SavedIndex):
         describe = partial(self._describe, members)
         refuse_unreadable(packings, sizes, describe)
         reads = np.column_stack([pieces, sizes, packings])
-        read_members(file, file.stamp.size, view, reads, describe)
+        (peek_members if peek else read_members)(file, file.stamp.size, view, reads, describe)
 
     def _archive(self, scope: int) -> SourceFile:
         if (number := self.facts["scopes"][scope][0]) in self._remote:

@@ -20,6 +20,8 @@ from lazyds.sources.archives.zip_directory import (
 from lazyds.storage.ranges import RangeReader
 
 _OFFSET, _HEADER, _PACKED_SIZE = 3, 5, 6
+# Deflated data starts with its codes, which take less than this.
+_CODE_TABLE_BYTES = 1024
 _METHODS = {9: "Deflate64", 12: "bzip2", 14: "LZMA", 93: "zstd", 95: "xz", 98: "PPMd"}
 
 
@@ -67,16 +69,38 @@ def read_members(
     if not len(failed := _read_all(file, out, reads)):
         return
     again = reads[failed]
-    headers = np.empty((len(failed), HEADER_BYTES), np.uint8)
-    file.read_into(zip(again[:, _HEADER].tolist(), (row.data for row in headers), strict=True))
-    # A header ends with the lengths of the name and of the extra fields that follow it.
-    lengths = headers[:, -4:].copy().view("<u2").sum(axis=1, dtype=np.int64)
-    offsets = again[:, _HEADER] + HEADER_BYTES + lengths
+    offsets = _true_offsets(file, again)
     hopeless = (offsets == again[:, _OFFSET]) | (offsets + again[:, _PACKED_SIZE] > end)
     again[:, _OFFSET] = offsets
     bad = np.flatnonzero(hopeless) if hopeless.any() else _read_all(file, out, again)
     if len(bad):
         raise _damaged(describe(int(failed[bad[0]])))
+
+
+def peek_members(
+    file: RangeReader, end: int, out: memoryview, reads: Rows, describe: Callable[[int], str]
+) -> None:
+    """`read_members` for the first bytes of each member, without the rest and so unchecked."""
+    begins, ends, _, _, _, _, packed_sizes, methods, _ = reads.T
+    offsets = np.minimum(_true_offsets(file, reads), end)
+    lengths = np.minimum(2 * (ends - begins) + _CODE_TABLE_BYTES, packed_sizes)
+    buffers = [np.empty(each, np.uint8).data for each in np.minimum(lengths, end - offsets)]
+    file.read_into(zip(offsets.tolist(), buffers, strict=True))
+    for row, (begin, stop, data) in enumerate(zip(begins, ends, buffers, strict=True)):
+        head = (data if methods[row] == STORED else _inflated(data, stop - begin))[: stop - begin]
+        if len(head) == stop - begin:
+            out[begin:stop] = head
+        else:
+            read_members(file, end, out, reads[row : row + 1], lambda _: describe(row))  # noqa: B023
+
+
+def _true_offsets(file: RangeReader, reads: Rows) -> Rows:
+    headers = np.empty((len(reads), HEADER_BYTES), np.uint8)
+    file.read_into(zip(reads[:, _HEADER].tolist(), (row.data for row in headers), strict=True))
+    # A header ends with the lengths of the name and of the extra fields that follow it.
+    lengths = headers[:, -4:].copy().view("<u2").sum(axis=1, dtype=np.int64)
+    offsets: Rows = reads[:, _HEADER] + HEADER_BYTES + lengths
+    return offsets
 
 
 def _read_all(file: RangeReader, out: memoryview, reads: Rows) -> Rows:

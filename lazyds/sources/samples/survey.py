@@ -100,7 +100,7 @@ class Survey:
         lengths = np.minimum(sizes, contents.HEAD_BYTES)
         edges = offsets_of(lengths)
         heads = np.empty(edges[-1], np.uint8)
-        self.index.fill(heads, edges[:-1], members, np.zeros_like(members), lengths)
+        self.index.fill(heads, edges[:-1], members, np.zeros_like(members), lengths, peek=True)
         spans = np.column_stack([edges[:-1], edges[1:], sizes]).tolist()
         for at, name in enumerate(self.index.described(members)):
             begin, end, size = spans[at]
