@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from types import MappingProxyType
 from typing import Any
 
@@ -19,7 +20,7 @@ DECODED_MASK_ATTRS: Mapping[str, Any] = MappingProxyType({"is_mask": True})
 
 _NPY_MAGIC = b"\x93NUMPY"
 _PNG_DEPTH_AT = 24
-_WHITE_IS_ZERO = 0
+_WHITE_IS_ZERO, _SIGNED = 0, 2
 _NETPBM_MAXIMUM = re.compile(rb"P[2356](?:(?:\s|#[^\r\n]*[\r\n])+(\d+)){3}")
 _NETPBM_HEADER_BYTES = 4096
 
@@ -39,11 +40,26 @@ def decode_mask(data: ImageBytes, *, name: str = "a mask", exif_orientation: boo
         if bytes(data[: len(_NPY_MAGIC)]) == _NPY_MAGIC:
             return _saved_ids(np.load(io.BytesIO(bytes(data)), allow_pickle=False))
         image = load_image(data)
+        if image.format == "TIFF":
+            _check_one_page(data)
         turn = upright_turn(image) if exif_orientation else None
         ids = np.asarray(image if turn is None else image.transpose(turn))
         if image.mode in ("P", "PA"):
             return ids if ids.ndim == 2 else ids[..., 0].copy()
         return _as_stored(_one_channel(ids, image.mode), image, data)
+
+
+def _check_one_page(data: ImageBytes) -> None:
+    """Smaller pages are previews. Others are classes or slices, which would be lost."""
+    with Image.open(io.BytesIO(bytes(data)), formats=["TIFF"]) as pages:
+        size = pages.size
+        with suppress(EOFError):
+            pages.seek(1)
+            if pages.size == size:
+                raise ValueError(
+                    "a mask is one plane of ids, and this TIFF has several pages. The kind 'array' "
+                    "of lazyds.Samples reads them all, and the adapters' masks= moves them"
+                )
 
 
 def _saved_ids(ids: Array) -> Array:
@@ -69,7 +85,13 @@ def _one_channel(pixels: Array, mode: str) -> Array:
             "a mask holds one id for each pixel, and this file holds colours. Save the ids as a "
             "palette or grey PNG, as Pillow's quantize(palette=) makes from your colours"
         )
-    return pixels[..., 0].copy()
+    ids = pixels[..., 0].copy()
+    if mode.endswith("A") and np.ptp(pixels[..., -1]) and not np.ptp(ids):
+        raise ValueError(
+            "it is of one colour, and its shapes are only in its transparency. Save that as a grey "
+            "PNG, as Pillow's getchannel('A') gives it"
+        )
+    return ids
 
 
 def _as_stored(ids: Array, image: Image.Image, data: ImageBytes) -> Array:
@@ -81,6 +103,13 @@ def _as_stored(ids: Array, image: Image.Image, data: ImageBytes) -> Array:
         is_white: Array = ids.view(np.uint8) > 0
         return (~is_white if is_inverted or image.format == "PPM" else is_white).view(np.uint8)
     most = _stored_maximum(image, data)
+    if image.format == "TIFF":
+        # Pillow takes all bytes for unsigned, and all 32-bit numbers for signed.
+        is_signed = tags.get(ExifTags.Base.SampleFormat, (1,))[0] == _SIGNED
+        if is_signed and ids.dtype == np.uint8:
+            return ids.view(np.int8).astype(np.int32)
+        if not is_signed and ids.dtype.kind == "i" and ids.min() < 0:
+            raise ValueError("its ids do not fit in 32 bits with a sign")
     if ids.dtype == np.uint8:
         if most > 255:
             raise ValueError("it has several channels of 16 bits. Save the ids as a grey PNG")

@@ -102,3 +102,33 @@ def test_the_square_is_the_central_one():
     ids = np.arange(5 * 8).reshape(5, 8)
     np.testing.assert_array_equal(square_mask(ids, 5), ids[:, 2:7])
     np.testing.assert_array_equal(square_mask(ids.T, 10), ids.T[2:7].repeat(2, 0).repeat(2, 1))
+
+
+@pytest.mark.parametrize("mode", ["LA", "RGBA"])
+def test_shapes_that_are_only_in_the_alpha_are_not_dropped(mode):
+    painted = Image.new(mode, IDS.shape[::-1], "white")
+    assert (decode_mask(saved(painted)) == 255).all()
+    painted.putalpha(Image.fromarray(IDS * 85))
+    with pytest.raises(LazydsError, match="only in its transparency"):
+        decode_mask(saved(painted))
+
+
+def test_a_tiff_may_have_previews_but_no_other_planes():
+    def with_page(page):
+        more = [Image.fromarray(page)]
+        return saved(Image.fromarray(IDS), "TIFF", save_all=True, append_images=more)
+
+    np.testing.assert_array_equal(decode_mask(with_page(IDS[::2, ::2])), IDS)
+    with pytest.raises(LazydsError, match="several pages"):
+        decode_mask(with_page(IDS + 1))
+
+
+def test_a_tiff_keeps_the_sign_of_its_ids():
+    def tiff(ids):
+        pytest.importorskip("tifffile").imwrite(file := io.BytesIO(), ids)
+        return file.getvalue()
+
+    for ids in (IDS.astype("i1") - 1, IDS.astype("i2") - 1, IDS.astype("u4") << 29):
+        np.testing.assert_array_equal(decode_mask(tiff(ids)), ids)
+    with pytest.raises(LazydsError, match="do not fit"):
+        decode_mask(tiff(IDS.astype("u4") << 30))
