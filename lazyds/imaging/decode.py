@@ -89,6 +89,22 @@ def image_size(data: ImageBytes, *, name: str = "an image") -> tuple[int, int]:
         return _open(io.BytesIO(_buffer(data))).size
 
 
+def size_and_turn(
+    data: ImageBytes, *, name: str = "an image"
+) -> tuple[tuple[int, int], Image.Transpose | None]:
+    """`image_size`, and the turn that `exif_orientation` gives the image."""
+    with explained(name, data):
+        image = _open(io.BytesIO(_buffer(data)))
+        # Pillow turns a TIFF by itself, and would decode a whole PNG in search of EXIF data.
+        is_plain = image.format == "TIFF" or (image.format == "PNG" and not _has_exif(image, data))
+        return image.size, None if is_plain else upright_turn(image)
+
+
+def _has_exif(png: Image.Image, data: ImageBytes) -> bool:
+    names = {"exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif"}
+    return bool(names & png.info.keys()) or b"eXIf" in bytes(data)
+
+
 class _Strict(io.BytesIO):
     """Raises at its end once armed, where Pillow would make up the rest of the image."""
 

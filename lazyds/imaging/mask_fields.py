@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from lazyds.errors import DatasetError, SourceError
 from lazyds.imaging.fields import frame_of, is_mask, layout_of
 from lazyds.imaging.frame_files import holds_frame_files, split_frames
-from lazyds.imaging.masks import DECODED_MASK_ATTRS, decode_mask
+from lazyds.imaging.masks import DECODED_MASK_ATTRS, PIXEL_DIMS, decode_mask
 from lazyds.model.batches import Batch
 from lazyds.model.column import Array
 from lazyds.model.table import Field, Table
@@ -118,10 +118,17 @@ class MaskReader:
         return decode_mask(file, exif_orientation=upright, name=f"{self.name!r} of {describe(at)}")
 
 
+def marked_pixel_dims(field: Field) -> list[str]:
+    """The y and x that a source found in an array, if the array still has them."""
+    names = field.attrs.get(PIXEL_DIMS)
+    is_sound = isinstance(names, list) and len(names) == 2 and all(n in field.dims for n in names)
+    return list(names or ()) if is_sound else []
+
+
 def pixel_axes(field: Field, image_dims: Mapping[str, int]) -> tuple[int, int]:
     """Where an array of masks has its y and x: by their names, else last, or before channels."""
     dims, shape = field.dims, field.column.shape
-    for names in (list(image_dims), ["y", "x"]):
+    for names in (marked_pixel_dims(field), list(image_dims), ["y", "x"]):
         if names and set(names) <= set(dims[1:]):
             return dims.index(names[0]), dims.index(names[1])
     if size := tuple(image_dims.values()):

@@ -17,6 +17,8 @@ from lazyds.model.column import Array
 # The attrs of a ragged byte variable that holds masks' files, and of masks as (sample, y, x).
 ENCODED_MASK_ATTRS: Mapping[str, Any] = MappingProxyType({"encoded": "mask"})
 DECODED_MASK_ATTRS: Mapping[str, Any] = MappingProxyType({"is_mask": True})
+# The attr that names an array's y and x, where it seems to lie over an image, as a depth map does.
+PIXEL_DIMS = "pixel_dims"
 
 _NPY_MAGIC = b"\x93NUMPY"
 _PNG_DEPTH_AT = 24

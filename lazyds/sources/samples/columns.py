@@ -11,8 +11,9 @@ from lazyds.imaging.masks import square_mask
 from lazyds.imaging.pictures import square
 from lazyds.model.column import SLAB_BYTES, TEXT, Array, Column, RunColumn
 from lazyds.model.runs import Rows, cut_runs, offsets_of
+from lazyds.sources.samples.alignment import checked_masks
 from lazyds.sources.samples.contents import decode_array, decode_text
-from lazyds.sources.samples.files import FieldFiles, checked_masks
+from lazyds.sources.samples.files import FieldFiles
 from lazyds.sources.samples.kinds import FieldKind
 from lazyds.threads import cached_property
 
@@ -57,8 +58,9 @@ class SquareImageColumn(_FieldColumn):
 
     def take(self, rows: Rows) -> Array:
         out = self.empty(len(rows))
+        upright = bool(self.files.exif_orientation)
         for planes, (data, name) in zip(out, self.files.each(rows), strict=True):
-            image = square(decode_image(data, name=name), self.shape[-1])
+            image = square(decode_image(data, exif_orientation=upright, name=name), self.shape[-1])
             planes[...] = np.asarray(image).transpose(2, 0, 1)
         return out
 
@@ -82,7 +84,8 @@ class SquareMaskColumn(_FieldColumn):
 
 
 def _checked_masks(masks: FieldFiles, images: Sequence[FieldFiles], rows: Rows) -> Iterator[Array]:
-    return checked_masks(masks.index, masks.members[rows], [each.members[rows] for each in images])
+    members = [each.members[rows] for each in images]
+    return checked_masks(masks.index, masks.members[rows], members, masks.exif_orientation)
 
 
 class FileBytesColumn(_FieldColumn, RunColumn):

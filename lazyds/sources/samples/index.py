@@ -9,7 +9,7 @@ from lazyds.sources.archives.members import MemberIndex, state_of
 from lazyds.sources.archives.saved_listing import list_archives
 
 # Raise this when what a stage holds changes, so that old ones are not read.
-VERSION = 1
+VERSION = 2
 
 
 def open_members(workspace: Workspace, inputs: Archives | Folder) -> MemberIndex:

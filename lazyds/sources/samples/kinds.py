@@ -18,7 +18,7 @@ _BY_SUFFIX: dict[str, FieldKind] = {
     ".txt": "text",
     ".json": "text",
 }
-_MASK_NAME = re.compile(r"(?i)mask|label|annot|(^|_)(seg|gt)")
+_MASK_NAME = re.compile(r"(?i)mask|label|annot|depth|dispar|(^|_)(seg|gt)")
 
 
 def kind_by_suffix(field: str, examples: Mapping[str, str]) -> FieldKind:
@@ -37,6 +37,16 @@ def mask_doubt(field: str) -> str | None:
     if not _MASK_NAME.search(field):
         return None
     return (
-        f"{field!r} is read as RGB images, which loses the ids of a mask. If it holds masks, pass "
-        f"kinds={{{field!r}: 'mask'}}, and if not, kinds={{{field!r}: 'image'}}."
+        f"{field!r} is read as RGB images, which loses the ids of a mask and the low bits of a "
+        f"depth map. To keep its values, pass kinds={{{field!r}: 'mask'}}, and otherwise "
+        f"kinds={{{field!r}: 'image'}}."
+    )
+
+
+def unmoved_doubt(field: str, size: int) -> str:
+    """A warning for an array that lay over its image, until `size` cropped and resized that."""
+    return (
+        f"{field!r} has the proportions of its image, but size={size} crops and resizes only "
+        "images and masks, so their pixels no longer correspond. Leave size out, and give the "
+        f"adapter augment=[CenterCrop({size})] and masks=[{field!r}]."
     )

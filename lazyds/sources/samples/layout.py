@@ -19,12 +19,13 @@ from lazyds.progress import printable
 from lazyds.sources.archives.members import MemberIndex
 from lazyds.sources.archives.report import Report, counted, some
 from lazyds.sources.archives.zip_reading import BadMemberError
+from lazyds.sources.samples.alignment import pixel_axis, probe_orientation
 from lazyds.sources.samples.contents import ArrayForm
 from lazyds.sources.samples.grouping import group_members, incomplete_rows
 from lazyds.sources.samples.kinds import FieldKind, kind_by_suffix
 from lazyds.sources.samples.patterns import FieldPatterns
 from lazyds.sources.samples.saved_survey import findings_apart
-from lazyds.sources.samples.survey import Survey
+from lazyds.sources.samples.survey import Survey, images_of_masks
 from lazyds.sources.saved_index import SavedIndex
 
 
@@ -37,6 +38,7 @@ class LayoutOptions:
     is_sized: bool
     skip_missing: bool
     skip_errors: bool
+    exif_orientation: bool | None
 
 
 def save_layout(
@@ -53,7 +55,18 @@ def save_layout(
         _check_sizable(kinds)
     incomplete = incomplete_rows(index, groups, patterns, skip=options.skip_missing)
     rows = np.delete(np.arange(len(groups.names)), incomplete)
-    survey = Survey(index, groups.members[rows], kinds, options.is_sized, options.skip_errors)
+    survey = Survey(
+        index,
+        groups.members[rows],
+        kinds,
+        options.is_sized,
+        options.skip_errors,
+        options.exif_orientation,
+    )
+    images = [survey.members[:, each] for each in images_of_masks(kinds)]
+    for masks, kind in zip(survey.members.T, kinds.values(), strict=True):
+        if kind == "mask" and options.exif_orientation is None:
+            probe_orientation(index, masks, images)
     if workspace.per_file:
         findings = findings_apart(workspace, survey)
     else:
@@ -80,6 +93,10 @@ def save_layout(
         elif kind == "array":
             form, counts = _common_form(found, index, members, name)
             facts |= {"shape": form.shape, "dtype": "T" if form.dtype == TEXT else form.dtype.str}
+            if images and form.dtype.kind in "biuf" and len(found[0].shape) > 1:
+                facts["pixel_axis"] = pixel_axis(
+                    index, np.delete(images[0], bad)[:1], found[0].shape
+                )
         elif kind == "mask" and options.is_sized:
             facts["dtype"] = np.result_type(*set(found)).name
         elif kind == "bytes" or (kind != "text" and not options.is_sized):
@@ -89,6 +106,7 @@ def save_layout(
         described.append(facts | {"is_ragged": counts is not None})
     utf8, offsets = pack_text(groups.names[row] for row in np.delete(rows, bad).data)
     facts = {"fields": described, "is_checked": options.skip_errors, "report": asdict(report)}
+    facts["exif_orientation"] = options.exif_orientation
     stage.save(facts, name_utf8=utf8, name_offsets=offsets, **arrays)
 
 

@@ -23,7 +23,7 @@ def findings_apart(workspace: Workspace, survey: Survey) -> list[list[Any]]:
         found = [own.findings(number) or [None] * len(rows) for number in numbers]
         return [list(map(_as_json, sample)) for sample in zip(*found, strict=True)]
 
-    key = [list(survey.kinds.items()), survey.is_sized, survey.skip]
+    key = [list(survey.kinds.items()), survey.is_sized, survey.skip, survey.exif_orientation]
     samples = read_apart(workspace, survey.index, list(survey.members.T), key, read)
     return [[_from_json(sample[number]) for sample in samples] for number in numbers]
 

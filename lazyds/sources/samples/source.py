@@ -11,6 +11,7 @@ from lazyds.fetch.locate import Checksums, Paths, freeze_paths
 from lazyds.fetch.workspace import Workspace
 from lazyds.imaging.decode import MAX_PIXELS
 from lazyds.imaging.fields import layout_of
+from lazyds.imaging.mask_fields import marked_pixel_dims
 from lazyds.model.table import SAMPLE, Table
 from lazyds.source_protocol import Division, Identity, Review
 from lazyds.sources.archives.division import packed, parts_of
@@ -20,7 +21,7 @@ from lazyds.sources.archives.members import MemberIndex
 from lazyds.sources.archives.report import Report
 from lazyds.sources.options import check_choice, check_whole, freeze_options, source_class
 from lazyds.sources.samples.index import open_members
-from lazyds.sources.samples.kinds import FIELD_KINDS, FieldKind, mask_doubt
+from lazyds.sources.samples.kinds import FIELD_KINDS, FieldKind, mask_doubt, unmoved_doubt
 from lazyds.sources.samples.layout import LayoutOptions, save_layout
 from lazyds.sources.samples.patterns import FieldPatterns
 from lazyds.sources.samples.table import table_of
@@ -42,6 +43,8 @@ class Samples:
             `"bytes"`. The others go by their suffix.
         size: Crop images and masks to their centre square, and resize that to this side. Without
             it, they hold each file's bytes, which the adapters decode.
+        exif_orientation: Whether to turn photographs upright as their EXIF data says. By default
+            they stay as stored, and one whose mask would also fit it upright is an error.
         on_missing: `"skip"` leaves out samples that lack a field, and lists them in
             `attrs["skipped"]`.
         on_error: `"skip"` does so for samples with a file that does not decode, or a mask that is
@@ -64,6 +67,7 @@ class Samples:
     _: KW_ONLY
     kinds: Mapping[str, FieldKind] | None = None
     size: int | None = None
+    exif_orientation: bool | None = None
     on_missing: Literal["raise", "skip"] = "raise"
     on_error: Literal["raise", "skip"] = "raise"
     checksum: Checksums = None
@@ -81,6 +85,7 @@ class Samples:
             check_choice(f"The kind of {name!r}", kind, FIELD_KINDS)
         for name in ("on_missing", "on_error"):
             check_choice(name, getattr(self, name), ("raise", "skip"))
+        check_choice("exif_orientation", self.exif_orientation, (None, False, True))
         if self.size is not None:
             check_whole("size", self.size, 1, int(MAX_PIXELS**0.5))
         freeze_options(self, path=freeze_paths(self.path))
@@ -91,6 +96,7 @@ class Samples:
             "fields": [list(each) for each in self.fields.items()],
             "kinds": dict(self.kinds or {}),
             "size": self.size,
+            "exif_orientation": self.exif_orientation,
             "on_missing": self.on_missing,
             "on_error": self.on_error,
             # A pattern may name an archive. A folder's names are in its digest.
@@ -117,6 +123,7 @@ class Samples:
             is_sized=self.size is not None,
             skip_missing=self.on_missing == "skip",
             skip_errors=self.on_error == "skip",
+            exif_orientation=self.exif_orientation,
         )
         key = [index.facts["key"], list(self.fields), asdict(options)]
         save = partial(save_layout, workspace, index, options)
@@ -133,7 +140,12 @@ class Samples:
             if (field := table.fields[name]).dims[1:2] == ("channel",)
             or layout_of(field) == "encoded"
         ]
-        return Review(list(filter(None, map(mask_doubt, images))))
+        doubts = list(filter(None, map(mask_doubt, images)))
+        for name in self.fields:
+            dims = marked_pixel_dims(table.fields[name])
+            if self.size and any(table.sizes[dim] != self.size for dim in dims):
+                doubts.append(unmoved_doubt(name, self.size))
+        return Review(doubts)
 
     def _locate(self, workspace: Workspace) -> Archives | Folder:
         wanted = MemberFilter(FieldPatterns(self.fields).suffixes(), sidecars=False)

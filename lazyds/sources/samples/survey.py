@@ -13,8 +13,9 @@ from lazyds.progress import progress
 from lazyds.sources.archives.members import MemberIndex
 from lazyds.sources.archives.zip_reading import BadMemberError
 from lazyds.sources.samples import contents
+from lazyds.sources.samples.alignment import checked_masks
 from lazyds.sources.samples.contents import ArrayForm
-from lazyds.sources.samples.files import checked_masks, named_files
+from lazyds.sources.samples.files import named_files
 from lazyds.sources.samples.kinds import FieldKind
 from lazyds.threads import read_ahead, usable_cores
 
@@ -43,6 +44,7 @@ class Survey:
     kinds: Mapping[str, FieldKind]
     is_sized: bool
     skip: bool
+    exif_orientation: bool | None
 
     def findings(self, number: int) -> list[Any]:
         """For each sample, what one field's file gave, or its error. Empty, if none is read."""
@@ -88,7 +90,8 @@ class Survey:
                 yield contents.mask_dtype(data, name)
         elif kind == "mask":
             images = [samples[:, each] for each in images_of_masks(self.kinds)]
-            yield from (mask.dtype for mask in checked_masks(self.index, members, images))
+            masks = checked_masks(self.index, members, images, self.exif_orientation)
+            yield from (mask.dtype for mask in masks)
         else:
             yield from (_finding(kind, *file) for file in named_files(self.index, members))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from lazyds.errors import SourceError
 from lazyds.imaging.decode import ImageDecoder
-from lazyds.imaging.masks import DECODED_MASK_ATTRS, ENCODED_MASK_ATTRS
+from lazyds.imaging.masks import DECODED_MASK_ATTRS, ENCODED_MASK_ATTRS, PIXEL_DIMS
 from lazyds.model.arrays import PackedTextColumn
 from lazyds.model.column import SliceView
 from lazyds.model.table import SAMPLE, Field, Ragged, Table
@@ -48,12 +48,18 @@ def _field(
     if kind == "array":
         shape, dtype = facts["shape"], facts["dtype"]
         inner = [f"{name}_dim{axis + 1}" for axis in range(len(shape))]
+        own = [f"{name}_values", *inner] if facts["is_ragged"] else inner
+        axis = facts.get("pixel_axis")
+        attrs = {} if axis is None else {PIXEL_DIMS: own[axis : axis + 2]}
         if facts["is_ragged"]:
-            rows = columns.RaggedArrayFileColumn(files, shape, dtype)
-            return Field((f"{name}_values", *inner), rows)
-        return Field((SAMPLE, *inner), columns.ArrayFileColumn(files, shape, dtype))
+            return Field(tuple(own), columns.RaggedArrayFileColumn(files, shape, dtype), attrs)
+        return Field((SAMPLE, *own), columns.ArrayFileColumn(files, shape, dtype), attrs)
     if facts["is_ragged"]:
-        marks = {"image": ImageDecoder("RGB", False).attrs(), "mask": ENCODED_MASK_ATTRS}
+        upright = bool(files.exif_orientation)
+        marks = {
+            "image": ImageDecoder("RGB", upright).attrs(),
+            "mask": {**ENCODED_MASK_ATTRS, **({"exif_orientation": True} if upright else {})},
+        }
         unchecked = None if files.samples.facts["is_checked"] else kind
         content = columns.FileBytesColumn(files, unchecked, images)
         return Field((f"{name}_byte",), content, dict(marks.get(kind, {})))

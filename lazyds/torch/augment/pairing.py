@@ -7,13 +7,22 @@ from typing import TypeAlias
 
 from lazyds.errors import DatasetError, warn
 from lazyds.imaging.fields import frame_of, is_mask, layout_of
-from lazyds.imaging.mask_fields import MaskReader, find_masks, mask_form, pixel_axes, pixel_dims
+from lazyds.imaging.mask_fields import (
+    MaskReader,
+    find_masks,
+    marked_pixel_dims,
+    mask_form,
+    pixel_axes,
+    pixel_dims,
+)
 from lazyds.model.table import Table
 from lazyds.torch.augment.geometry import Geometry
 from lazyds.torch.augment.masks import MaskPipeline
 from lazyds.torch.augment.steps import Augmentation, Normalize, Resizing
 
-_MASK_NAME = re.compile(r"mask|seg|label|annot|trimap|(?<![a-z])gt(?![a-z])", re.IGNORECASE)
+_MASK_NAME = re.compile(
+    r"mask|seg|label|annot|trimap|depth|dispar|flow|(?<![a-z])gt(?![a-z])", re.IGNORECASE
+)
 # Where sizes cannot be compared, this tells a table of boxes or points from a mask.
 _MOST_COLUMNS = 8
 
@@ -67,8 +76,10 @@ def warn_of_unnamed_masks(table: Table, steps: Steps) -> None:
 
 
 def _looks_like_mask(table: Table, name: str, image: str) -> bool:
-    """Whether it has a mask's name and could be one, or is one plane of the image's size."""
+    """Whether it lies over the image, by its source's word, its name or its size."""
     field, form, is_named = table.fields[name], mask_form(table, name), _MASK_NAME.search(name)
+    if form and marked_pixel_dims(field):
+        return True
     if form == "rows":
         return bool(is_named) and field.column.shape[1] > _MOST_COLUMNS
     if form != "arrays":
