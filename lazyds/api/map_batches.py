@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike
 from lazyds.cache.write.scheduling import run
 from lazyds.convert.blocks import fold_into_graph, to_dask, with_distinct_names
 from lazyds.convert.columns import plain_dtype
-from lazyds.convert.dataset import item_table, to_dataset
+from lazyds.convert.dataset import from_dataset, item_table, to_dataset
 from lazyds.convert.graphs import Graph, merged
 from lazyds.convert.outputs import Spec, check_rows, concatenate, rows_of, spec_of
 from lazyds.convert.setups import Setup, keep_together
@@ -120,7 +120,7 @@ def map_batches(
         )
         parts = run("map_batches", calls, nodes)
         found = {key: concatenate([part.pop(key) for part in parts]) for key in spec}
-        return to_dataset(with_variables(Table({}, {}, table.attrs), found))
+        return to_dataset(with_variables(Table({}, {}, table.attrs), found, from_dataset(ds)))
     name, names = f"map_batches-{uuid.uuid4().hex}", {n: a.name for n, a in inputs.items()}
     layer: Graph = {
         (name, n): Task((name, n), _map, mapper, spec, edges[n], blocks(names, n))

@@ -23,7 +23,7 @@ from lazyds.model.runs import Rows
 from lazyds.model.table import RECORD, SAMPLE, Field
 
 # The variables by which sources say which sample a row is.
-_IDENTIFIERS = ("name", RECORD)
+IDENTIFIERS = ("name", RECORD)
 # The steps of dask's that only move rows.
 _MOVES = {"lazyds", "getitem", "concatenate", "rechunk-merge"}
 
@@ -46,7 +46,7 @@ def check_aligned(dim: str, start: Column, count: Column, fields: Mapping[str, F
     if not witnesses:
         return
     ours = _rows(count)
-    parted = [n for n in _IDENTIFIERS if n in witnesses and (_rows(witnesses[n]) != ours).any()]
+    parted = [n for n in IDENTIFIERS if n in witnesses and (_rows(witnesses[n]) != ours).any()]
     if not parted and _all_parted(list(witnesses.values()), ours, count):
         parted = list(witnesses)
     if parted:

@@ -63,6 +63,8 @@ class ChunksRoot(Root):
 
 
 Provenance: TypeAlias = "Root | str | int | tuple[Provenance, ...]"
+# `(BESIDE, theirs, own)` is for values that were worked out for the rows of another column.
+BESIDE = "beside"
 
 
 class Joined(tuple["Provenance", ...]):
@@ -123,6 +125,7 @@ def without_chunks(provenance: Provenance) -> Provenance:
 
 def same_rows(one: Provenance, other: Provenance) -> bool:
     """Whether two columns are the same rows of the same roots, whichever variables they are."""
+    one, other = (p[1] if isinstance(p, tuple) and p[0] == BESIDE else p for p in (one, other))
     if not (isinstance(one, tuple) and isinstance(other, tuple)):
         return isinstance(one, str | int) and one == other
     if isinstance(one[0], Root) and isinstance(other[0], Root):

@@ -2,24 +2,34 @@
 
 from collections.abc import Mapping
 
+from lazyds.convert.alignment import IDENTIFIERS
 from lazyds.digests import digest_arrays, digest_json
 from lazyds.errors import DatasetError
 from lazyds.model.arrays import MemoryColumn
 from lazyds.model.batches import Values, companion_names
-from lazyds.model.provenance import KnownRoot
+from lazyds.model.column import ContentRoot
+from lazyds.model.provenance import BESIDE, KnownRoot, Provenance, roots_of
 from lazyds.model.runs import offsets_of
 from lazyds.model.table import SAMPLE, Field, Ragged, Table, ragged_names
 
 
-def with_variables(table: Table, variables: Mapping[str, Values]) -> Table:
+def with_variables(
+    table: Table, variables: Mapping[str, Values], samples: Table | None = None
+) -> Table:
     """The table and some new variables, each of which keys know by its values.
 
     The arrays must be the caller's own, since they are hashed only once.
+
+    Args:
+        samples: The table whose samples the values are for, if it is another.
     """
     fields, ragged = dict(table.fields), dict(table.ragged)
-    taken = _names_in(table)
+    taken, identifier = _names_in(table), _identifier(table if samples is None else samples)
     for name, values in variables.items():
         new = _table_of(name, values)
+        for runs in new.ragged.values() if identifier is not None else ():
+            # So that it is noticed if xarray later moves the samples away from these counts.
+            runs.count.provenance = (BESIDE, identifier, runs.count.provenance)
         for clash in sorted((names := _names_in(new)) & taken):
             raise DatasetError(
                 f"The new variable {name!r} needs the name {clash!r}, which is taken. Rename one "
@@ -29,6 +39,16 @@ def with_variables(table: Table, variables: Mapping[str, Values]) -> Table:
         fields |= new.fields
         ragged |= new.ragged
     return Table(fields, ragged, table.attrs)
+
+
+def _identifier(table: Table) -> "Provenance | None":
+    """Where the names of the samples come from, if that is a source or a cache."""
+    for name in IDENTIFIERS:
+        if (field := table.fields.get(name)) and field.dims == (SAMPLE,):
+            provenance = field.column.provenance
+            if not any(isinstance(root, ContentRoot) for root in roots_of(provenance)):
+                return provenance
+    return None
 
 
 def _table_of(name: str, values: Values) -> Table:

@@ -148,3 +148,12 @@ def test_new_labels_do_not_keep_the_names_of_the_old(tmp_path):
 def test_wrong_arguments(photos, options, message):
     with pytest.raises(lazyds.LazydsError, match=message):
         lazyds.join(photos, pd.DataFrame({"file": NAMES, "age": 1}), **{"on": "file", **options})
+
+
+def test_samples_that_xarray_rolls_away_from_their_boxes_are_refused(tmp_path):
+    ds = opened(write_folder(tmp_path, pictures(NAMES)), size=4)
+    ds = lazyds.join(ds, pd.DataFrame({"file": NAMES, "boxes": BOXES}), on="file")
+    assert each(ds.isel(sample=[2, 0]), "boxes") == [BOXES[2], BOXES[0]]
+    for view in (ds, lazyds.select(ds, [2, 0])):
+        with pytest.raises(lazyds.DatasetError, match="belong to other samples"):
+            lazyds.sample(view.roll(sample=1), 0)
