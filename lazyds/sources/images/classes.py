@@ -6,7 +6,7 @@ import numbers
 import os
 import re
 import reprlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from lazyds.errors import SourceError
@@ -21,6 +21,7 @@ from lazyds.storage.local import LocalFile
 from lazyds.storage.urls import PathLike, is_url
 
 ClassMap: TypeAlias = Mapping[str, int] | Mapping[int, int] | Sequence[str] | PathLike
+_NUMBERED_ROW = re.compile(r"\d+[\t;,|].+|.+[\t;,|]\d+")
 
 
 def _is_name(value: object) -> bool:
@@ -98,27 +99,34 @@ def fit_class_map(class_map: dict[str, int], classes: Collection[str]) -> dict[s
         return class_map
     for separator in "\t;,| ":
         try:
-            rows = [_cells(line, separator) for line in class_map]
+            rows = [[*_cells(line, separator), "", ""] for line in class_map]
         except csv.Error:
             continue
-        for column in (0, 1) if all(len(row) > 1 for row in rows) else ():
+        for column in (0, 1):
             names = [comparable(row[column]) for row in rows]
-            fits = wanted <= set(names) or set(names[1:]) <= wanted
+            found = _with_numbers(names, [row[1 - column] for row in rows], class_map.values())
             # A column of numbers could be the classes' names or their labels.
-            if (
-                not fits
-                or len(set(names)) < max(2, len(names))
-                or whole_number(names[-1]) is not None
-            ):
-                continue
-            numbers = [whole_number(row[1 - column]) for row in rows]
-            if None not in numbers[1:]:
-                # A first line without a number is the heading.
-                pairs = [(n, name) for n, name in zip(numbers, names, strict=True) if n is not None]
-                return {name: number for number, name in sorted(pairs)}
-            if not any(number is not None for number in numbers):
-                return dict(zip(names, class_map.values(), strict=True))
+            has_names = None in map(whole_number, list(found)[1:])
+            if has_names and (wanted <= set(found) or set(found) <= wanted):
+                return found
     return class_map
+
+
+def _with_numbers(names: list[str], beside: list[str], places: Iterable[int]) -> dict[str, int]:
+    """Each name with the number beside it, or with its place if none has one."""
+    numbers = [
+        whole_number(cell) if name else None for name, cell in zip(names, beside, strict=True)
+    ]
+    first = next((at for at, number in enumerate(numbers) if number is not None), None)
+    if first is None:
+        pairs = list(zip(places, names, strict=True)) if all(beside) and all(names) else []
+    else:
+        # Titles and headings come before the first number.
+        rows = [(n, name) for n, name in zip(numbers[first:], names[first:], strict=True) if name]
+        pairs = [(number, name) for number, name in rows if number is not None]
+        pairs = pairs if len(pairs) == len(rows) else []
+    found = {name: number for number, name in sorted(pairs)}
+    return found if len(found) == len(pairs) else {}
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -148,7 +156,7 @@ def _by_name(found: Mapping[Any, Any], label: str, report: Report) -> Mapping[An
 def _lines(text: str, label: str, report: Report) -> list[str]:
     # DOS editors end a file with Ctrl-Z.
     lines = [line.strip() for line in io.StringIO(text.rstrip("\x1a").rstrip(), newline=None)]
-    if "" in lines:
+    if "" in lines and not _NUMBERED_ROW.fullmatch(lines[-1]):
         report.note(
             f"Line {lines.index('') + 1} of {printable(label)} is blank, and takes up a class "
             "number as in timm. Delete it if the classes after it should move up."

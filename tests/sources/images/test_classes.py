@@ -260,6 +260,7 @@ PUBLISHED_MAPS = {
     "words.txt": "owl\ta bird\ncat\ta pet\ncafé\ta shop\n",
     "number-first.txt": "1 cat\n0 owl\n2 café\n",
     "headed.csv": 'name;number\n"cat";1\nowl;0\ncafé;2\n',
+    "titled.csv": "sep=,\nClasses,\n,\nname,number\nowl,0\n\ncat,1\ncafé,2\n",
     "pandas.csv": ",class\n0,owl\n1,cat\n2,café\n",
 }
 
