@@ -14,7 +14,7 @@ from lazyds.model.batches import Values
 from lazyds.model.table import SAMPLE, Table
 from lazyds.sources.options import check_choice
 from lazyds.sources.tables.matching import match_rows
-from lazyds.sources.tables.reading import read_sheet
+from lazyds.sources.tables.reading import read_table
 from lazyds.sources.tables.values import variables_of
 from lazyds.storage.urls import PathLike
 from lazyds.views.join import with_variables
@@ -53,22 +53,23 @@ def join(
         [34, 61]
     """
     check_choice("on_missing", on_missing, ("raise", "skip"))
-    samples = from_dataset(ds)
+    # A DataFrame that was read without headings has numbers for them.
+    samples, on = from_dataset(ds), str(on)
     names = _keys(samples, key)
-    sheet = read_sheet(table, on)
-    rows = match_rows(sheet, on, names, skip=on_missing == "skip")
+    raw = read_table(table, on)
+    rows = match_rows(raw, on, names, skip=on_missing == "skip")
     attrs = dict(samples.attrs)
     if lost := int((rows < 0).sum()):
         samples, rows = select_rows(samples, np.flatnonzero(rows >= 0)), rows[rows >= 0]
         attrs["samples_without_row"] = attrs.get("samples_without_row", 0) + lost
     if columns is None:
-        columns = [heading for heading in sheet.headings if heading != on]
+        columns = [heading for heading in raw.headings if heading != on]
     variables: dict[str, Values] = {}
-    for heading in [columns] if isinstance(columns, str) else dict.fromkeys(columns):
-        for name, values in variables_of(sheet, heading, rows):
+    for heading in [columns] if isinstance(columns, str) else dict.fromkeys(map(str, columns)):
+        for name, values in variables_of(raw, heading, rows):
             if variables.setdefault(name, values) is not values or name == SAMPLE:
                 raise SourceError(
-                    f"The column {heading!r} of {sheet.label} gives the variable {name!r}, whose "
+                    f"The column {heading!r} of {raw.label} gives the variable {name!r}, whose "
                     "name is taken. Rename it, or leave it out with columns=."
                 )
     if "label" in variables:

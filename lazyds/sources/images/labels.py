@@ -14,8 +14,8 @@ from lazyds.sources.archives.listing import SUFFIXES
 from lazyds.sources.archives.report import Report, counted, some
 from lazyds.sources.tables.names import AMBIGUOUS, NameFinder
 from lazyds.sources.tables.numbers import NUMBER, whole_number
+from lazyds.sources.tables.raw_table import RawTable
 from lazyds.sources.tables.reading import read_json_rows
-from lazyds.sources.tables.sheet import Sheet
 from lazyds.sources.tables.text_files import read_json, read_text
 from lazyds.storage.local import LocalFile
 from lazyds.storage.urls import PathLike
@@ -108,16 +108,16 @@ def _no_match(written: Sequence[str], finder: NameFinder, label: str) -> SourceE
     )
 
 
-def _objects(sheet: Sheet, finder: NameFinder) -> list[tuple[str, str]]:
+def _objects(raw: RawTable, finder: NameFinder) -> list[tuple[str, str]]:
     """The names and classes in JSON rows, such as those of `metadata.jsonl`."""
-    texts = {heading: list(map(str, cells)) for heading, cells in sheet.columns}
+    texts = {heading: list(map(str, cells)) for heading, cells in raw.columns}
     named = [
         heading
         for heading, cells in texts.items()
         if heading.lower() not in _CLASS_HEADINGS and any(map(finder.has, cells))
     ]
     if not named:
-        raise _no_match([cells[0] for cells in texts.values()], finder, sheet.label)
+        raise _no_match([cells[0] for cells in texts.values()], finder, raw.label)
     # A row's number may be an image's name too.
     on = max(
         named,
@@ -127,11 +127,11 @@ def _objects(sheet: Sheet, finder: NameFinder) -> list[tuple[str, str]]:
     headed = [heading for heading in others if heading.lower() in _CLASS_HEADINGS]
     if len(headed) != 1:
         raise SourceError(
-            f"{sheet.label} has {some(others) or 'nothing'} beside the image names. Call the one "
+            f"{raw.label} has {some(others) or 'nothing'} beside the image names. Call the one "
             f"that holds the classes 'label', or add them all with {_join_call(on)}."
         )
-    cells = zip(texts[on], sheet.cells(headed[0]), strict=True)
-    return [(name, "" if cell is None else _class(cell, sheet.label)) for name, cell in cells]
+    cells = zip(texts[on], raw.cells(headed[0]), strict=True)
+    return [(name, "" if cell is None else _class(cell, raw.label)) for name, cell in cells]
 
 
 def _join_call(on: str) -> str:

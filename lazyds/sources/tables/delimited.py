@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator
 
 from lazyds.errors import SourceError
 from lazyds.sources.archives.report import some
-from lazyds.sources.tables.sheet import Sheet
+from lazyds.sources.tables.raw_table import RawTable
 
 _TITLE_LINES = 100
 
 
-def read_delimited(text: str, label: str, on: str) -> Sheet:
+def read_delimited(text: str, label: str, on: str) -> RawTable:
     """The table under the first line that has the heading `on`."""
     # DOS editors end a file with Ctrl-Z.
     lines = list(io.StringIO(text.rstrip("\x1a"), newline=None))
@@ -41,7 +41,7 @@ def read_delimited(text: str, label: str, on: str) -> Sheet:
         (heading, [cells[at] if at < len(cells) else "" for _, cells in rows])
         for at, heading in enumerate(headings[:width])
     ]
-    return Sheet(label, columns, [line for line, _ in rows], "line", separator)
+    return RawTable(label, columns, [line for line, _ in rows], "line", separator)
 
 
 def _heading_line(lines: list[str], label: str, on: str) -> tuple[int, str]:
@@ -57,14 +57,15 @@ def _heading_line(lines: list[str], label: str, on: str) -> tuple[int, str]:
     start = [line.strip() for line in lines[:_TITLE_LINES] if line.strip()][:3]
     raise SourceError(
         f"{label} has no line of headings with {on!r} and another column. It starts with "
-        f"{some(start) or 'nothing'}. Give one of its headings as on=. If it has none, pass "
+        f"{some(start) or 'nothing'}. Give one of its headings as on=, in the same case. "
+        "If it has none, pass "
         "pandas.read_csv(path, names=[...])."
     )
 
 
 def _rows(
     lines: list[str], top: int, separator: str, label: str, quoting: int
-) -> Iterator[tuple[int, list[str]]]:
+) -> Iterator[tuple[int, tuple[str, ...]]]:
     """Each row that has something in it, with the number of its first line."""
     # pandas would drop a stray quote without a word, and cannot tell a row's line.
     reader = csv.reader(
@@ -87,5 +88,6 @@ def _rows(
         ) from None
 
 
-def _stripped(cells: Iterable[str]) -> list[str]:
-    return [cell.strip() for cell in cells]
+def _stripped(cells: Iterable[str]) -> tuple[str, ...]:
+    # The garbage collector soon forgets a tuple of strings, but would visit each list many times.
+    return tuple(map(str.strip, cells))

@@ -12,15 +12,15 @@ from lazyds.progress import printable
 from lazyds.sources.archives.report import counted, some
 from lazyds.sources.tables.names import AMBIGUOUS, NameFinder, comparable
 from lazyds.sources.tables.numbers import whole_number
-from lazyds.sources.tables.sheet import Sheet
+from lazyds.sources.tables.raw_table import RawTable
 from lazyds.sources.tables.values import is_blank
 
 _NUMBERED_NAME = re.compile(r"(?:.*/)?([0-9]+)(?:\.[A-Za-z]\w*)?")
 
 
-def match_rows(sheet: Sheet, on: str, names: Sequence[str], *, skip: bool) -> Rows:
+def match_rows(raw: RawTable, on: str, names: Sequence[str], *, skip: bool) -> Rows:
     """The row for each name. Where there is none it raises, or with `skip` warns and gives -1."""
-    keys = list(map(_key, sheet.cells(on)))
+    keys = list(map(_key, raw.cells(on)))
     finder = NameFinder(names)
     found = np.full(len(names), -1, np.int64)
     for pairs in _candidates(keys, finder):
@@ -29,15 +29,15 @@ def match_rows(sheet: Sheet, on: str, names: Sequence[str], *, skip: bool) -> Ro
         for row, sample in pairs:
             if sample == AMBIGUOUS:
                 raise SourceError(
-                    f"{some([keys[row]])} in {sheet.place(row)} of {sheet.label} fits several "
+                    f"{some([keys[row]])} in {raw.place(row)} of {raw.label} fits several "
                     f"samples. Write more of its name, as in {some(names[:1])}."
                 )
             if taken[sample]:
                 continue
             if found[sample] >= 0:
                 raise SourceError(
-                    f"{sheet.label} has {some([names[sample]])} twice, in "
-                    f"{sheet.place(found[sample])} and {sheet.place(row)}. Keep one. If it has a "
+                    f"{raw.label} has {some([names[sample]])} twice, in "
+                    f"{raw.place(found[sample])} and {raw.place(row)}. Keep one. If it has a "
                     "row for each box or label, read it with pandas, and pass "
                     f"table.groupby({on!r}).agg(list)."
                 )
@@ -45,11 +45,11 @@ def match_rows(sheet: Sheet, on: str, names: Sequence[str], *, skip: bool) -> Ro
     found = found[np.fromiter(finder.first_copies(), np.int64, len(names))]
     if len(names) and (found < 0).all():
         raise SourceError(
-            f"{sheet.label} names none of the samples: its column {on!r} has "
+            f"{raw.label} names none of the samples: its column {on!r} has "
             f"{some([key for key in keys if key]) or 'nothing'}, and they are {some(names)}. "
             "Choose the column with on=, and the variable with key=."
         )
-    _report_missing(sheet, on, keys, [names[at] for at in np.flatnonzero(found < 0)], skip)
+    _report_missing(raw, on, keys, [names[at] for at in np.flatnonzero(found < 0)], skip)
     return found
 
 
@@ -88,7 +88,7 @@ def _is_tail(key: str, name: str) -> bool:
     return key.replace("\\", "/").removeprefix("./").count("/") <= name.count("/")
 
 
-def _report_missing(sheet: Sheet, on: str, keys: list[str], lost: list[str], skip: bool) -> None:
+def _report_missing(raw: RawTable, on: str, keys: list[str], lost: list[str], skip: bool) -> None:
     problems = []
     if lost:
         problems.append(f"no row for {counted(len(lost), 'sample')}: {some(dict.fromkeys(lost))}")
@@ -96,18 +96,18 @@ def _report_missing(sheet: Sheet, on: str, keys: list[str], lost: list[str], ski
     keyless = {row for row, key in enumerate(keys) if not key}
     filled = {
         row
-        for heading, cells in (sheet.columns if keyless else ())
+        for heading, cells in (raw.columns if keyless else ())
         for row, cell in enumerate(cells)
         if heading and row in keyless and _key(cell)
     }
     if filled:
         problems.append(
-            f"no {on!r} in {counted(len(filled), 'row')}, first in {sheet.place(min(filled))}"
+            f"no {on!r} in {counted(len(filled), 'row')}, first in {raw.place(min(filled))}"
         )
     if problems and not skip:
         raise SourceError(
-            f"{sheet.label} has {'; and '.join(problems)}. Mend the table, or leave those out "
+            f"{raw.label} has {'; and '.join(problems)}. Mend the table, or leave those out "
             'with on_missing="skip".'
         )
     if problems:
-        warn(f"{printable(sheet.label)} has {'; and '.join(problems)}. Those are left out.")
+        warn(f"{printable(raw.label)} has {'; and '.join(problems)}. Those are left out.")

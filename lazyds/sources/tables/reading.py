@@ -1,4 +1,4 @@
-"""From a DataFrame, or a file of any format, to a `Sheet`."""
+"""From a DataFrame, or a file of any format, to a `RawTable`."""
 
 import io
 import os
@@ -10,7 +10,7 @@ from lazyds.errors import SourceError
 from lazyds.fetch.workspace import Workspace
 from lazyds.progress import printable
 from lazyds.sources.tables.delimited import read_delimited
-from lazyds.sources.tables.sheet import Sheet
+from lazyds.sources.tables.raw_table import RawTable
 from lazyds.sources.tables.text_files import fetch_one, parse_json, read_bytes, read_text
 from lazyds.storage.local import LocalFile
 from lazyds.storage.urls import PathLike
@@ -20,7 +20,7 @@ _JSON_NAME = re.compile(r"\.(jsonl?|ndjson)(\.\w+)?$", re.IGNORECASE)
 _WORKBOOK_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
-def read_sheet(table: pd.DataFrame | PathLike, on: str) -> Sheet:
+def read_table(table: pd.DataFrame | PathLike, on: str) -> RawTable:
     """A table whose keys are in the column `on`."""
     if isinstance(table, pd.DataFrame):
         return _from_frame(table, "The table", on)
@@ -43,7 +43,7 @@ def read_sheet(table: pd.DataFrame | PathLike, on: str) -> Sheet:
     return read_delimited(read_text(file), file.label, on)
 
 
-def read_json_rows(file: LocalFile) -> Sheet:
+def read_json_rows(file: LocalFile) -> RawTable:
     """An object on each line, or one array of objects."""
     # pandas would round the numbers, and make numbers or dates of some text.
     text = read_text(file).rstrip("\x1a")
@@ -59,6 +59,8 @@ def read_json_rows(file: LocalFile) -> Sheet:
                 if line.strip()
             },
         )
+    if not rows:
+        raise SourceError(f"{file.label} has no rows. Export it again.")
     for number, row in rows.items():
         if not isinstance(row, dict):
             raise SourceError(
@@ -67,7 +69,7 @@ def read_json_rows(file: LocalFile) -> Sheet:
             )
     headings = dict.fromkeys(heading for row in rows.values() for heading in row)
     columns = [(heading, [row.get(heading) for row in rows.values()]) for heading in headings]
-    return Sheet(file.label, columns, list(rows), unit)
+    return RawTable(file.label, columns, list(rows), unit)
 
 
 def _read_parquet(file: LocalFile) -> pd.DataFrame:
@@ -86,9 +88,9 @@ def _read_parquet(file: LocalFile) -> pd.DataFrame:
         ) from error
 
 
-def _from_frame(frame: pd.DataFrame, label: str, on: str) -> Sheet:
+def _from_frame(frame: pd.DataFrame, label: str, on: str) -> RawTable:
     # As `groupby` leaves its keys.
     if on not in frame.columns and on in frame.index.names:
         frame = frame.reset_index(on)
     columns = [(str(heading), cells) for heading, cells in frame.items()]
-    return Sheet(label, columns, range(len(frame)))
+    return RawTable(label, columns, range(len(frame)))

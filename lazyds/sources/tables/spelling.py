@@ -9,16 +9,26 @@ from typing import Any
 
 from lazyds.errors import SourceError
 from lazyds.sources.archives.report import some
-from lazyds.sources.tables.sheet import Sheet
+from lazyds.sources.tables.raw_table import RawTable
 
 # What spreadsheets, R, databases and people write where they have no value.
 NO_VALUE = frozenset({"", "na", "n/a", "#n/a", "nan", "<na>", "null", "\\n", "none", "-", "?"})
 _TRUTH = {"true": True, "false": False}
-_WHOLE = re.compile(r"[+-]?[0-9]+")
-_CODE = re.compile(r"0[0-9]+|[0-9]{19,}")
-_WITH_POINT = re.compile(r"[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|inf(inity)?)", re.I)
-_WITH_COMMA = re.compile(r"[+-]?[0-9]+(,[0-9]+)?(e[+-]?[0-9]+)?", re.I)
-_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_CODE = re.compile(r"0[0-9]+|[+-]?[0-9]{19,}")
+# By decimal mark. A plain space is no mark for thousands here: it parts labels.
+_NUMBER = {
+    mark: re.compile(
+        rf"[+-]?((\d+|[1-9]\d?\d?([{other}'\u2019\xa0\u202f]\d\d\d)+)([{mark}]\d*)?|[{mark}]\d+)"
+        r"(e[+-]?\d+)?|[+-]?inf(inity)?",
+        re.IGNORECASE,
+    )
+    for mark, other in (".,", ",.")
+}
+_PLAIN = {
+    mark: str.maketrans({mark: ".", **dict.fromkeys(f"{other}'\u2019\xa0\u202f")})
+    for mark, other in (".,", ",.")
+}
+_MAYBE_LABELS = re.compile(r"\d+(,\d+)*")
 # A number with a currency, a percent sign or marks between its thousands; or several numbers.
 _NEARLY_NUMBER = re.compile(
     r"[-+($€£¥\s']*\d+([\s.,'\u2019]\d{3})*([.,]\d+)?[-)%$€£¥\s]*|\d+([\s,;|]+\d+)+"
@@ -26,21 +36,21 @@ _NEARLY_NUMBER = re.compile(
 _NUMPY_PRINT = re.compile(r"\[[\s\[]*(-?\d|'|array\().*\]", re.DOTALL)
 
 
-def spelt_values(sheet: Sheet, heading: str) -> Sequence[Any]:
+def spelt_values(raw: RawTable, heading: str) -> Sequence[Any]:
     """A column's values, with `None` for a cell that has none."""
-    cells: list[str] = sheet.cells(heading)
+    cells: list[str] = raw.cells(heading)
     filled = [cell for cell in dict.fromkeys(cells) if cell.lower() not in NO_VALUE]
 
     def refusal(cell: str, cause: str, remedy: str) -> SourceError:
         return SourceError(
-            f"The column {heading!r} of {sheet.label} has {some([cell])} in "
-            f"{sheet.place(cells.index(cell))}, {cause}. {remedy}, or leave the column out with "
+            f"The column {heading!r} of {raw.label} has {some([cell])} in "
+            f"{raw.place(cells.index(cell))}, {cause}. {remedy}, or leave the column out with "
             "columns=."
         )
 
-    values = filled and (
-        _truths(filled) or _lists(filled, refusal) or _numbers(filled, cells, sheet, refusal)
-    )
+    if not filled:
+        return [None] * len(cells)
+    values = _truths(filled) or _lists(filled, refusal) or _numbers(filled, cells, raw, refusal)
     if not values:
         # Among text, "NA" may be Namibia.
         return [cell or None for cell in cells]
@@ -87,39 +97,50 @@ def _literal(cell: str) -> Any:
 
 
 def _numbers(
-    filled: list[str], cells: list[str], sheet: Sheet, refusal: _Refusal
+    filled: list[str], cells: list[str], raw: RawTable, refusal: _Refusal
 ) -> list[Any] | None:
     texts = [cell.replace("\N{MINUS SIGN}", "-") for cell in filled]
-    if all(map(_WHOLE.fullmatch, texts)):
+    if all(text.lstrip("+-").isdecimal() for text in texts) and any(map(_CODE.fullmatch, texts)):
         # A number would lose a code's leading zeros, or its last digits.
-        return None if any(map(_CODE.fullmatch, texts)) else list(map(int, texts))
-    has_points = all(map(_WITH_POINT.fullmatch, texts))
-    if has_points or all(map(_WITH_COMMA.fullmatch, texts)):
-        marked = [cell for cell in filled if "." in cell or "," in cell]
-        # Semicolons part the cells where commas mark decimals, and there points mark thousands.
-        may_be_thousands = not has_points or sheet.separator == ";"
-        if may_be_thousands and marked and all(map(_THOUSANDS.fullmatch, marked)):
-            raise refusal(
-                marked[0],
-                "whose mark could be for decimals or for thousands",
-                "Say which with pandas.read_csv(path, sep=..., decimal=..., thousands=...) and "
-                "pass the DataFrame",
-            )
-        if not has_points and sheet.separator == ",":
-            raise refusal(
-                marked[0],
-                "which could be a number with a decimal comma or a list of two",
-                "Pass pandas.read_csv(path, decimal=',') for numbers, write lists as [1, 2]",
-            )
-        return [float(text.replace(",", ".")) for text in texts]
-    plain = {cell for cell, t in zip(filled, texts, strict=True) if _WITH_POINT.fullmatch(t)}
-    nearly = plain | set(filter(_NEARLY_NUMBER.fullmatch, filled))
-    if 2 * sum(cell in nearly for cell in cells) < sum(map(set(filled).__contains__, cells)):
         return None
-    odd = [cell for cell in filled if cell not in plain]
-    raise refusal(
-        next((cell for cell in odd if not _WITH_COMMA.fullmatch(cell)), odd[0]),
-        "among cells that look like numbers",
-        "Write plain numbers with one kind of decimal mark, and several as [1, 2]. Or read the "
-        "table with pandas, convert or .str.split() the column, and pass the DataFrame",
-    )
+    marks = [mark for mark, number in _NUMBER.items() if all(map(number.fullmatch, texts))]
+    if not marks:
+        _refuse_if_mostly_numbers(filled, cells, refusal)
+        return None
+    # Semicolons part the cells where commas mark decimals, and there points mark thousands.
+    is_continental = raw.separator == ";"
+    marked = next((c for c in filled if "," in c or ("." in c and is_continental)), None)
+    if marked and len(marks) > 1:
+        raise refusal(
+            marked,
+            "whose mark could be for decimals or for thousands",
+            "Say which with pandas.read_csv(path, sep=..., decimal=..., thousands=...) and pass "
+            "the DataFrame",
+        )
+    if (
+        marked
+        and marks == [","]
+        and not is_continental
+        and all(map(_MAYBE_LABELS.fullmatch, texts))
+    ):
+        raise refusal(
+            marked,
+            "which could be a number with a decimal comma or a list of two",
+            "Pass pandas.read_csv(path, sep=..., decimal=',') for numbers, write lists as [1, 2]",
+        )
+    plain = [text.translate(_PLAIN[marks[0]]) for text in texts]
+    are_whole = all(text.lstrip("+-").isdecimal() and len(text) < 20 for text in plain)
+    return list(map(int if are_whole else float, plain))
+
+
+def _refuse_if_mostly_numbers(filled: list[str], cells: list[str], refusal: _Refusal) -> None:
+    """One stray cell must not make text of a column of numbers."""
+    fitting = max((set(filter(each.fullmatch, filled)) for each in _NUMBER.values()), key=len)
+    nearly = fitting | set(filter(_NEARLY_NUMBER.fullmatch, filled))
+    if 2 * sum(cell in nearly for cell in cells) >= sum(map(set(filled).__contains__, cells)):
+        raise refusal(
+            next(cell for cell in filled if cell not in fitting),
+            "among cells that look like numbers",
+            "Write plain numbers with one kind of decimal mark, and several as [1, 2]. You can "
+            "also read the table with pandas, convert or .str.split() the column and pass that",
+        )

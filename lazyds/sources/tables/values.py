@@ -18,7 +18,7 @@ from lazyds.model.column import TEXT, Array
 from lazyds.model.runs import Rows, expand_runs, offsets_of
 from lazyds.progress import printable
 from lazyds.sources.archives.report import counted
-from lazyds.sources.tables.sheet import Sheet
+from lazyds.sources.tables.raw_table import RawTable
 from lazyds.sources.tables.spelling import spelt_values
 
 _KINDS: dict[str, Any] = {
@@ -32,10 +32,10 @@ _KINDS: dict[str, Any] = {
 _DEEPEST = 16
 
 
-def variables_of(sheet: Sheet, heading: str, rows: Rows) -> Iterator[tuple[str, Values]]:
+def variables_of(raw: RawTable, heading: str, rows: Rows) -> Iterator[tuple[str, Values]]:
     """Some rows of a column. One of objects gives a variable for each of their fields."""
-    cells = spelt_values(sheet, heading) if sheet.separator else sheet.cells(heading)
-    yield from _Cells(sheet, heading, cells, np.arange(len(cells))).variables(rows)
+    cells = spelt_values(raw, heading) if raw.separator else raw.cells(heading)
+    yield from _Cells(raw, heading, cells, np.arange(len(cells))).variables(rows)
 
 
 def is_blank(value: Any) -> bool:
@@ -52,7 +52,7 @@ class _Cells:
         counts: How many values each row has, once they are the items of lists.
     """
 
-    sheet: Sheet
+    raw: RawTable
     name: str
     values: Any
     owners: Rows
@@ -88,18 +88,22 @@ class _Cells:
         for each, at in firsts.items():
             kind = next((name for name, types in _KINDS.items() if issubclass(each, types)), None)
             if kind is None:
-                raise self._refusal(at, f"a {each.__name__}", "Convert it to numbers or text")
+                raise self._refusal(at, f"of type {each.__name__}", "Convert it to numbers or text")
             kinds.setdefault(kind, at)
         if len(kinds) > 1:
             (one, first), (other, at) = list(kinds.items())[:2]
-            found = f"{other}, but {one} in {self.sheet.place(self.owners[first])}"
+            found = f"{other}, but {one} in {self.raw.place(self.owners[first])}"
             raise self._refusal(at, found, "Give all its cells one type")
         return next(iter(kinds), None)
 
     def _items(self) -> tuple["_Cells", Rows]:
         """The items of all the lists end to end, and how many each list has."""
         lists = [() if is_blank(each) else each for each in self.values]
-        counts = np.fromiter(map(len, lists), np.int64, len(lists))
+        try:
+            counts = np.fromiter(map(len, lists), np.int64, len(lists))
+        except TypeError:
+            at = next(at for at, each in enumerate(lists) if getattr(each, "ndim", 1) == 0)
+            raise self._refusal(at, "an array without axes", "Convert it with .item()") from None
         filled = [each for each in lists if len(each)]
         are_arrays = all(isinstance(e, np.ndarray) and e.dtype.kind in "biufc" for e in filled)
         if are_arrays and len({each.shape[1:] for each in filled}) == 1:
@@ -119,7 +123,7 @@ class _Cells:
             if len(odd := np.flatnonzero(counts != counts[0])):
                 found = (
                     f"an inner list of {counts[odd[0]]}, but one of {counts[0]} in "
-                    f"{self.sheet.place(self.owners[0])}"
+                    f"{self.raw.place(self.owners[0])}"
                 )
                 raise self._refusal(odd[0], found, "Only the outer list may vary: pad the others")
             flat = items._array(expand_runs(chosen * counts[0], counts[chosen]), items._kind())
@@ -161,8 +165,8 @@ class _Cells:
     def _report(self, blank: Array, chosen: Rows, outcome: str) -> None:
         if len(found := np.unique(self.owners[chosen[blank[chosen]]])):
             warn(
-                f"{printable(self.sheet.label)} has no {self.name!r} in "
-                f"{counted(len(found), 'row')}, first in {self.sheet.place(found[0])}. Those "
+                f"{printable(self.raw.label)} has no {self.name!r} in "
+                f"{counted(len(found), 'row')}, first in {self.raw.place(found[0])}. Those "
                 f"{outcome}. Fill them in, or delete the rows and pass on_missing='skip'."
             )
 
@@ -170,8 +174,8 @@ class _Cells:
         value = next(itertools.islice(self.values, at, None))
         shown = "a value" if isinstance(value, int) and abs(value) > 1e99 else reprlib.repr(value)
         return SourceError(
-            f"{self.sheet.label} has {printable(shown)} for {self.name!r} in "
-            f"{self.sheet.place(self.owners[at])}, which is {found}. {remedy}, or leave the "
+            f"{self.raw.label} has {printable(shown)} for {self.name!r} in "
+            f"{self.raw.place(self.owners[at])}, which is {found}. {remedy}, or leave the "
             "column out with columns=."
         )
 

@@ -9,7 +9,7 @@ from lazyds.progress import printable
 
 
 @dataclass(frozen=True)
-class Sheet:
+class RawTable:
     """Columns of equal length.
 
     Attributes:
