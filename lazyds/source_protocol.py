@@ -83,7 +83,7 @@ class Review(NamedTuple):
 
 
 def review(source: Source, table: Table, workspace: Workspace) -> Review:
-    """What the source's `_review` says. It runs on every cache hit, so it opens no source file."""
+    """What the source's `_review` says. It runs on every hit, so it saves what it must read."""
     own = _built_in_method(source, "_review")
     return own(table, workspace) if own else Review()
 

@@ -8,6 +8,7 @@ import pytest
 import lazyds
 from lazyds.imaging.decode import check_image, decode_image
 from lazyds.imaging.masks import decode_mask
+from tests.sources.images.making import write_folder, write_tar
 
 tifffile = pytest.importorskip("tifffile")
 
@@ -53,3 +54,24 @@ def test_other_tiffs_are_not_denied_to_be_tiffs():
     for content, cause in ((data, "bands: 3, bits: 32"), (data[:20], "damaged or cut short")):
         with pytest.raises(lazyds.SourceError, match=f"it is a TIFF .*{cause}"):
             decode_image(content)
+
+
+@pytest.mark.parametrize(
+    ("write", "options"), [(write_tar, {"size": 4}), (write_folder, {"max_side": 4})]
+)
+def test_a_cache_of_garbled_planes_is_retired(tmp_path, monkeypatch, write, options):
+    planar, plain = (
+        written(3, "u2", each, photometric="rgb")[1] for each in ("separate", "contig")
+    )
+    garbled, sound = (
+        lazyds.Images(write(tmp_path / name, {"0.tif": plain, "1.tif": data}), **options)
+        for name, data in (("garbled", planar), ("sound", plain))
+    )
+    with monkeypatch.context() as first_release:
+        first_release.setattr("lazyds.imaging.decode.check_tiff", lambda stream: None)
+        first_release.setattr("lazyds.sources.images.index.VERSION", 1)
+        _, place = (lazyds.materialize(each).encoding["source"] for each in (garbled, sound))
+
+    with pytest.raises(lazyds.SourceError, match=r"1\.tif.*planar"):
+        lazyds.materialize(garbled)
+    assert lazyds.materialize(sound).encoding["source"] == place

@@ -32,6 +32,7 @@ from lazyds.sources.images.columns import (
 )
 from lazyds.sources.images.index import open_index
 from lazyds.sources.images.labels import Labels
+from lazyds.sources.images.misread_tiffs import holds_misread_tiffs
 from lazyds.sources.images.passed_over import passed_over_doubts
 from lazyds.sources.images.review import findings_of, name_doubts
 from lazyds.sources.images.samples import save_samples
@@ -209,7 +210,18 @@ class Images:
         )
         unread = passed_over_doubts(findings.passed_over, path, findings.label, labelled=labelled)
         told = [printable(f"{findings.label}: {each}") for each in (*doubts, *unread)]
-        return Review(told + odd_classes)
+        # Files that are kept as they were are refused when they are decoded.
+        is_decoded_cache = "lazyds" in table.attrs and bool(self.size or self.max_side)
+        index = partial(self._index_at_hand, workspace)
+        is_outdated = is_decoded_cache and holds_misread_tiffs(workspace, table, index)
+        return Review(told + odd_classes, is_outdated)
+
+    def _index_at_hand(self, workspace: Workspace) -> MemberIndex | None:
+        """The index, unless it would take a download or unpacking."""
+        inputs = self._locate(workspace)
+        if isinstance(inputs, Archives) and not all(map(workspace.at_hand, inputs.files)):
+            return None
+        return open_index(workspace, inputs, self.labelling)
 
     def _table(self, index: MemberIndex, samples: SavedIndex, attrs: dict[str, Any]) -> Table:
         ragged = {}
