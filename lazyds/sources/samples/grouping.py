@@ -89,7 +89,8 @@ def _paths(index: MemberIndex) -> Iterator[tuple[str, str]]:
 def _unmatched(index: MemberIndex, name: str, pattern: str) -> SourceError:
     count = len(index["sizes"])
     spread = np.unique(np.linspace(0, count - 1, min(count, 6)).astype(np.int64))
-    shown = [*index.names(spread), *index.facts["other_files"]]
+    others = [each for each in index.facts["other_files"] if "__MACOSX/" not in each]
+    shown = [*index.names(spread), *others]
     listed = ", ".join(f"'{printable(each[:200])}'" for each in shown)
     return SourceError(
         " ".join(
