@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 pytest.importorskip("torch")
 
@@ -74,3 +75,16 @@ def test_the_windows_benchmark_runs():
 
     assert done.returncode == 0, (done.stdout, done.stderr)
     assert "patches / memory map" in done.stdout
+
+
+@pytest.mark.slow
+def test_the_masks_benchmark_runs(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("torchvision")
+    from benchmarks import masks
+
+    Image.linear_gradient("L").rotate(90).convert("RGB").save(tmp_path / "ramp.jpg")
+    monkeypatch.setattr(sys, "argv", ["masks", "--quick", "--photos", str(tmp_path)])
+    monkeypatch.setattr(masks.harness, "cores", lambda: 1)
+    masks.main()
+
+    assert "MapDataset, a cache, times the faster torchvision" in capsys.readouterr().out
