@@ -3,6 +3,7 @@
 import itertools
 from collections import UserList
 from collections.abc import Collection, Mapping, Sequence
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -52,15 +53,18 @@ class Items(UserList[Any]):
         self, values: dict[str, Any], counts: dict[str, Rows], length: int, as_tuple: bool = False
     ) -> None:
         self.values, self.counts, self.length, self.as_tuple = values, counts, length, as_tuple
+        # The first item, and its values as they were.
+        self._first: tuple[Any, dict[str, Any]] | None = None
 
-    @cached_property
-    def _first(self) -> tuple[Any, list[Any]]:
-        """The first item, and its values as they were. `default_collate` looks at its type."""
-        values = {
-            name: each[: self.counts[name][0]] if name in self.counts else each[0]
-            for name, each in self.values.items()
-        }
-        return self._item(values), list(values.values())
+    def _first_item(self) -> Any:
+        """`default_collate` looks at its type, so it is made without the others."""
+        if self._first is None:
+            values = {
+                name: each[: self.counts[name][0]] if name in self.counts else each[0]
+                for name, each in self.values.items()
+            }
+            self._first = self._item(values), values
+        return self._first[0]
 
     @cached_property
     def data(self) -> list[Any]:  # type: ignore[override]
@@ -69,14 +73,14 @@ class Items(UserList[Any]):
             self._item(dict(zip(self.values, row, strict=True)))
             for row in zip(*columns, strict=True)
         ]
-        return [self._first[0], *items[1:]] if items else []
+        return [self._first_item(), *items[1:]] if items else []
 
     def __len__(self) -> int:
         return len(self.data) if "data" in self.__dict__ else self.length
 
     def __getitem__(self, index: Any) -> Any:
         if "data" not in self.__dict__ and self.length and index == 0:
-            return self._first[0]
+            return self._first_item()
         return self.data[index]
 
     def __add__(self, other: Any) -> Any:
@@ -99,12 +103,11 @@ class Items(UserList[Any]):
 
     def untouched(self) -> bool:
         """Whether no item can have been replaced, moved or edited."""
-        if "data" in self.__dict__ or "_first" not in self.__dict__:
+        if "data" in self.__dict__ or self._first is None:
             return "data" not in self.__dict__
         item, original = self._first
         return self.as_tuple or (
-            list(item) == list(self.values)
-            and all(now is then for now, then in zip(item.values(), original, strict=True))
+            list(item) == list(original) and all(map(is_, item.values(), original.values()))
         )
 
     def batch(self, pad: bool = False) -> Any:
@@ -186,7 +189,7 @@ def collate(items: Sequence[Any], *, ragged: Collection[str] = (), pad: bool = F
 
 def check_padding(pad: object, ragged: Collection[str], names: Collection[str]) -> None:
     """Refuse a `pad` that is no boolean, and a key that a ragged one's mask would overwrite."""
-    if not isinstance(pad, bool | np.bool_):
+    if not isinstance(pad, (bool, np.bool_)):
         raise DatasetError(
             f"pad must be True or False, not {pad!r}. Padding is zeros: for another value, use "
             "masked_fill with the batch's mask."

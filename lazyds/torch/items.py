@@ -153,8 +153,11 @@ class ItemBuilder:
 
     def items(self, batch: Batch, rows: Rows, seeds: Seeds) -> Sequence[Any]:
         """The items of a batch that was read from `rows`."""
-        values = self._values(batch, seeds, lambda at: self.describe(rows[at]))
-        counts = {name: each for name, each in batch.counts.items() if name in self.ragged}
+        if self.pixels or self.encoded or self.masks:
+            values = self._values(batch, seeds, lambda at: self.describe(rows[at]))
+        else:
+            values = {name: _tensor(batch.values[name]) for name in self.keys}
+        counts = batch.counts and {n: each for n, each in batch.counts.items() if n in self.ragged}
         if self.transform is None:
             return Items(values, counts, len(rows), self.as_tuple)
         return [
@@ -232,6 +235,6 @@ def _per_key(functions: Mapping[str, ByValue], item: dict[str, Any]) -> dict[str
 
 
 def _tensor(values: Array) -> Any:
-    if values.dtype == TEXT:
+    if (kind := values.dtype.kind) == TEXT.kind:
         return values.tolist()
-    return torch.from_numpy(values.view(np.int64) if values.dtype.kind in "mM" else values)
+    return torch.from_numpy(values.view(np.int64) if kind in "mM" else values)

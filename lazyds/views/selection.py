@@ -1,5 +1,6 @@
 """Tables of chosen samples."""
 
+from array import array as packed_array
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +20,8 @@ def as_rows(rows: Any, length: int) -> Rows:
     """Any way of choosing rows as an array of positions of our own, all in range."""
     if isinstance(rows, slice):
         return np.arange(*rows.indices(length))
+    if (positions := _listed_positions(rows, length)) is not None:
+        return positions
     array = np.atleast_1d(np.asarray(rows))
     if array.dtype == bool and array.shape == (length,):
         return np.flatnonzero(array)
@@ -32,6 +35,18 @@ def as_rows(rows: Any, length: int) -> Rows:
         raise RowError(f"There is no sample {bad}: the dataset has {length}.")
     array = array.astype(np.int64)
     return np.where(array < 0, array + length, array)
+
+
+def _listed_positions(rows: Any, length: int) -> Rows | None:
+    """A list such as a sampler gives, several times as fast as NumPy. None for anything else."""
+    if type(rows) is not list or not rows or type(rows[0]) is not int:
+        return None
+    try:
+        # Without a sign, a negative number is refused as a fraction is.
+        unsigned = np.frombuffer(packed_array("Q", rows), np.uint64)
+    except (OverflowError, TypeError):
+        return None
+    return unsigned.view(np.int64) if unsigned[unsigned.argmax()] < length else None
 
 
 class RowError(DatasetError, IndexError):

@@ -214,3 +214,12 @@ def test_a_batch_sampler_may_be_the_sampler(hundred):
     assert items[np.array([7, -1])]["id"].tolist() == [7, 99]
     with pytest.raises(TypeError):
         items[1.0]
+
+
+def test_lists_of_indices_are_taken_as_arrays_are(tmp_path):
+    dataset = MapDataset(lazyds.materialize(numbered(tmp_path / "a.h5")), keys=["x"])
+    for indices in ([3, 99, 3], [0, -1], [1, np.int32(2)], [np.int64(2), 1]):
+        assert dataset[indices]["x"][:, 0].tolist() == [each % 100 for each in indices]
+    for indices in ([0, 100], [0, -101], [0, 1.0], [0, "1"], [0, 2**63], [0, 2**64], [True]):
+        with pytest.raises(lazyds.DatasetError):
+            dataset[indices]
