@@ -127,14 +127,33 @@ def _best_workers(contender: Contender, workload: Workload, settings: Settings) 
     if settings.workers is not None:
         return min(contender.workers, key=lambda each: abs(each - (settings.workers or 0)))
 
+    if len(contender.workers) == 1:
+        return contender.workers[0]
+    if contender.fast and workload.kind != "jpeg":
+        return _best_in_turns(contender, workload, settings)
+
     def probe(workers: int) -> float:
         with Trial() as trial:
             trial.open(contender, workload, workers)
-            if contender.fast and workload.kind != "jpeg":
-                trial.read(Reader.epoch, settings.box)  # Leave the checksums out of it.
             return trial.read(Reader.later, settings.box / 2, True).rate
 
-    return max(contender.workers, key=probe) if len(contender.workers) > 1 else contender.workers[0]
+    return max(contender.workers, key=probe)
+
+
+def _best_in_turns(contender: Contender, workload: Workload, settings: Settings) -> int:
+    """Measure each count as the comparison does. One short probe is too noisy to choose."""
+    rates: dict[int, list[float]] = {workers: [] for workers in contender.workers}
+    with ExitStack() as stack:
+        trials = {workers: stack.enter_context(Trial()) for workers in rates}
+        for workers, trial in trials.items():
+            trial.open(contender, workload, workers)
+            trial.read(Reader.first, settings.box)  # Leave the checksums out of it.
+            trial.settle()
+        for _ in range(settings.rounds):
+            for workers, trial in trials.items():
+                rates[workers].append(trial.read(Reader.later, settings.box).rate)
+                trial.settle()
+    return max(rates, key=lambda workers: median(rates[workers]))
 
 
 def _correct_probes(results: Sequence[Result]) -> None:

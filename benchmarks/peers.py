@@ -283,7 +283,7 @@ PEERS = [
         open_beton,
         Format("ffcv", write_beton),
         ["rows", "jpeg"],
-        workers=sorted({1, cores()}),
+        workers=[each for each in Contender.workers if each],
         note="reuses its buffers, so a batch that is kept gets overwritten; no checksums; gets the "
         "same JPEG bytes, resizes with OpenCV's INTER_AREA, and leaves channels last in memory",
         fast=True,
