@@ -133,9 +133,9 @@ def checked(stored: Array, what: str = "a chunk") -> Array:
 
 
 def failing(chunks: list[Array], crcs: Array) -> Rows:
-    """Which of many chunks do not match their stored CRCs, given as rows of bytes."""
+    """Which of many chunks do not match their stored CRCs."""
     found = np.fromiter(map(google_crc32c.value, chunks), np.uint32, len(chunks))
-    return np.flatnonzero(found != crcs.reshape(-1).view("<u4"))
+    return np.flatnonzero(found != crcs)
 
 
 def unpack_chunk(layout: ShardLayout, stored: Array) -> Array:

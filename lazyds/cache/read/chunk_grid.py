@@ -35,6 +35,17 @@ class ChunkGrid:
         numbers, within = np.divmod(rows - self._bounds[variables], self._chunk_rows[variables])
         return numbers + self.first_chunks[variables], within
 
+    def chunks_of(self, rows: Rows) -> Rows:
+        """Each row's chunk."""
+        return rows // self.most_chunk_rows if len(self.layouts) == 1 else self.locate(rows)[0]
+
+    def first_rows(self, numbers: Rows) -> Rows:
+        """The row that each of some chunks starts with."""
+        variables = self._variables(numbers)
+        within = (numbers - self.first_chunks[variables]) * self._chunk_rows[variables]
+        rows: Rows = self._bounds[variables] + within
+        return rows
+
     def cut(self, starts: Rows, counts: Rows) -> tuple[Rows, Rows, Rows]:
         """What `cut_runs` gives with the chunks as its segments."""
         if len(self.layouts) == 1:

@@ -1,29 +1,15 @@
-"""Reading an uncompressed variable from a disk as fast as memory: map the shards, and gather.
+"""Reading an uncompressed variable from a disk as fast as memory: map the shards, and gather."""
 
-All of a process's maps lie in one address space. So one look-up gives each row's address, and one
-NumPy call then copies a whole batch, however many shards and caches it spans.
-"""
-
-import contextlib
-import mmap
-import os
-import sys
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import psutil
-from numpy.lib.stride_tricks import as_strided
 
-from lazyds.cache.format import shards
-from lazyds.cache.format.layout import ShardLayout
-from lazyds.cache.format.shards import ShardInfo
-from lazyds.cache.read.chunk_grid import ChunkGrid
-from lazyds.cache.read.paging import Paging, disk_activity, will_need
+from lazyds.cache.format import joint_crc, shards
 from lazyds.cache.read.ranges import RangeReadColumn
+from lazyds.cache.read.shard_maps import ShardMaps
 from lazyds.model.column import Allowance, Array, Column, RowsView
-from lazyds.model.crops import Shape, byte_strides, gather_boxes
+from lazyds.model.crops import Shape, byte_strides
 from lazyds.model.runs import Rows, offsets_of
 from lazyds.model.views import JoinedView
 from lazyds.storage.store import LocalStore
@@ -31,163 +17,6 @@ from lazyds.threads import cached_property
 
 # For runs past this length, a Python loop costs little beside the copying.
 _LOOP_ROWS = 64
-# Linux allows a process 65,530 maps of all kinds.
-_MOST_MAPS = 16384
-# For rows past this size, a Python loop costs little beside the copying.
-_LOOP_BYTES = 256 << 10
-# Labels and the like.
-_SMALL_ROW_BYTES = 16
-_open_maps: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
-_check_round = 0
-
-
-def check_again() -> None:
-    """Have this process check each chunk anew, since a file may be damaged after it was mapped."""
-    global _check_round
-    _check_round += 1
-
-
-def _map(descriptor: int) -> mmap.mmap:
-    if sys.platform != "win32" and sys.version_info >= (3, 13):
-        return mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ, trackfd=False)
-    return mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
-
-
-def _most_maps() -> int:
-    if sys.platform != "win32" and sys.version_info < (3, 13):
-        import resource
-
-        # Each map holds a file descriptor. A negative limit is none.
-        if (files := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) > 0:
-            return min(_MOST_MAPS, files // 4)
-    return _MOST_MAPS
-
-
-def _has_addresses_for(size: int) -> bool:
-    """Whether a map leaves half of what `ulimit -v` allows: batches and threads need some too."""
-    if sys.platform != "win32":
-        import resource
-
-        if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) > 0:
-            return bool(psutil.Process().memory_info().vms + size <= limit // 2)
-    return True
-
-
-class ShardMaps:
-    """One process's maps of a variable, in one cache or in several that are joined.
-
-    Threads may race to fill it: all write equal values.
-
-    Attributes:
-        addresses: Where in memory each chunk is, or zero while its shard is not mapped.
-        checked: Whether each chunk has passed its CRC check, in the round `check_round`.
-    """
-
-    def __init__(self, layouts: Sequence[ShardLayout]) -> None:
-        self.grid = ChunkGrid(layouts)
-        self.addresses = np.zeros(self.grid.first_chunks[-1], np.int64)
-        self.checked = np.zeros(len(self.addresses), bool)
-        self.check_round = _check_round
-        self._paging = Paging(self.grid.nbytes)
-        self._shards: dict[tuple[int, int], tuple[mmap.mmap, Array, int]] = {}
-        self._span: tuple[int, int, Array] | None = None
-        self._refused = False
-
-    def has_room(self) -> bool:
-        if self._refused:
-            return False
-        # Small variables get room of their own, so that a large one cannot crowd them out.
-        is_small = self.grid.shards <= 2 or self.grid.row_bytes <= _SMALL_ROW_BYTES
-        return len(_open_maps) < _most_maps() * (1.5 if is_small else 1)
-
-    def add(self, cache: int, shard: int, path: str, info: ShardInfo) -> None:
-        """Map a shard, if its size and its footer are as `info` says, and the system lets us."""
-        layout = self.grid.layouts[cache]
-        with open(path, "rb", buffering=0) as file:
-            shards.check_size(os.fstat(file.fileno()).st_size, info)
-            mapping = None
-            # Address space runs out, and some file systems cannot map at all.
-            with contextlib.suppress(OSError):
-                mapping = _map(file.fileno()) if _has_addresses_for(info.size) else None
-        if mapping is None:
-            self._refused = True
-            return
-        self._paging.advise(mapping)
-        content = np.frombuffer(mapping, np.uint8)
-        edges = shards.read_footer(layout, shard, content[-shards.footer_bytes(layout) :], info)
-        # No address may lie outside the map, whatever the metadata claims.
-        stored_bytes = layout.chunk_rows * self.grid.row_bytes + shards.CRC_BYTES
-        if edges[0] or (np.diff(edges) != stored_bytes).any():
-            raise shards.DamageError("its chunks are not of the size that the metadata says")
-        _open_maps.add(mapping)
-        # Of two threads' maps of one shard, the addresses must only ever be in the one kept.
-        kept = self._shards.setdefault((cache, shard), (mapping, content, content.ctypes.data))
-        first = self.grid.first_chunks[cache] + shard * layout.chunks_per_shard
-        self.addresses[first:][: len(edges) - 1] = kept[2] + edges[:-1]
-
-    @contextlib.contextmanager
-    def reading(self, numbers: Rows) -> Iterator[None]:
-        """Around a read of some chunks: have them fetched well, if reads are going to the disk."""
-        grid, paging, before = self.grid, self._paging, disk_activity()
-        if paging.cold:
-            used = int(np.count_nonzero(self.checked)) * grid.most_chunk_rows * grid.row_bytes
-            paging.review(used, (mapping for mapping, _, _ in list(self._shards.values())))
-        if paging.cold and not paging.in_bulk:
-            numbers = np.unique(numbers)
-            spans = np.column_stack([self.addresses[numbers], grid.chunk_bytes(numbers)]).tolist()
-            for shard, (address, size) in zip(grid.shards_of(numbers), spans, strict=True):
-                mapping, _, start = self._shards[shard]
-                will_need(mapping, address - start, size + shards.CRC_BYTES)
-        yield
-        paging.cold = disk_activity() != before
-
-    def gather(self, addresses: Rows, size: int) -> Array:
-        """A row of `size` bytes from each address."""
-        low, span = self._spanned()
-        count = len(span) - size + 1
-        if size > _LOOP_BYTES or count * size >= 2**62:
-            return self.copy(addresses, np.full(len(addresses), size)).reshape(-1, size)
-        # A row starts at every byte of these views. NumPy copies opaque items with less overhead,
-        # but for a batch of them it keeps the GIL.
-        rows: Array
-        if size < 1024:
-            rows = np.ndarray((count,), f"V{size}", span, strides=(1,))
-        else:
-            rows = np.ndarray((count, size), np.uint8, span, strides=(1, 1))
-        return rows[addresses - low].view(np.uint8).reshape(-1, size)
-
-    def boxes(self, addresses: Rows, shape: Shape) -> Array:
-        """The box of a row's values that starts at each address."""
-        (low, span), layout = self._spanned(), self.grid.layouts[0]
-        return gather_boxes(span, addresses - low, shape, layout.shape[1:], layout.dtype)
-
-    def copy(self, addresses: Rows, sizes: Rows) -> Array:
-        """Stretches of bytes, end to end."""
-        (low, span), edges = self._spanned(), offsets_of(sizes).tolist()
-        out = np.empty(edges[-1], np.uint8)
-        for start, begin, end in zip((addresses - low).tolist(), edges, edges[1:], strict=False):
-            out[begin:end] = span[start : start + end - begin]
-        return out
-
-    def views(self, addresses: Rows, sizes: Rows) -> list[Array]:
-        """Stretches of bytes, read-only and not copied."""
-        low, span = self._spanned()
-        pairs = zip((addresses - low).tolist(), sizes.tolist(), strict=True)
-        return [span[at : at + size] for at, size in pairs]
-
-    def _spanned(self) -> tuple[int, Array]:
-        """The lowest mapped address, and a view of bytes from there to the end of the last map.
-
-        The view also covers whatever lies between the maps, and to read that kills the
-        process. So it never leaves this class.
-        """
-        span = self._span
-        if span is None or span[0] != len(self._shards):
-            mapped = list(self._shards.values())
-            _, first, low = min(mapped, key=lambda each: each[2])
-            high = max(address + len(content) for _, content, address in mapped)
-            span = self._span = len(mapped), low, as_strided(first, (high - low,), writeable=False)
-        return span[1], span[2]
 
 
 class _MappedColumn(Column):
@@ -214,6 +43,8 @@ class _MappedColumn(Column):
         maps = self._maps
         if not (len(rows) and (row_bytes := maps.grid.row_bytes)):
             return self.empty(len(rows))
+        if (copies := maps.quick_rows(rows)) is not None:
+            return np.ndarray((len(rows), *self.shape[1:]), self.dtype, copies)
         numbers, within = maps.grid.locate(rows)
         starts = self._map(maps, numbers)
         if not starts.all():
@@ -271,26 +102,23 @@ class _MappedColumn(Column):
     def _check(self, maps: ShardMaps, numbers: Rows, copies: Array | None = None) -> None:
         """Check the chunks that are new to this process.
 
-        Where each is one row, its copy is checked: that is still in the processor's cache.
+        Where each is one row, their copies are checked: those are still in the processor's cache.
         """
-        if maps.check_round != (latest := _check_round):
-            maps.checked[:] = False
-            maps.check_round = latest
-        if maps.checked[numbers].all():
+        unchecked = maps.unchecked(numbers)
+        if not (count := np.count_nonzero(unchecked)):
             return
-        new, places = np.unique(numbers, return_index=True)
-        unchecked = ~maps.checked[new]
-        new = new[unchecked]
+        jointly = copies is not None and 2 * count > len(numbers)
+        new = numbers if jointly else np.unique(numbers[unchecked])
         addresses, sizes = maps.addresses[new], maps.grid.chunk_bytes(new)
-        if copies is None:
-            chunks = maps.views(addresses, sizes)
+        crcs = maps.gather(addresses + sizes, shards.CRC_BYTES).view("<u4")
+        if copies is None or not jointly:
+            failing = shards.failing(maps.views(addresses, sizes), crcs)
         else:
-            chunks = [copies[place] for place in places[unchecked].tolist()]
-        failing = shards.failing(chunks, maps.gather(addresses + sizes, shards.CRC_BYTES))
+            failing = joint_crc.failing(copies.view(np.uint8).reshape(len(new), -1), crcs)
         for cache, shard in maps.grid.shards_of(new[failing]) if len(failing) else ():
             with self._stored[cache].blaming(shard):
                 raise shards.DamageError("a chunk fails its CRC32C check")
-        maps.checked[new] = True
+        maps.mark_checked(new)
 
 
 class MmapColumn(_MappedColumn, RangeReadColumn):

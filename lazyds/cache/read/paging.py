@@ -1,11 +1,12 @@
 """Telling the kernel how to read mapped shards that are not in its page cache yet."""
 
-import contextlib
-import mmap
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import psutil
+
+from lazyds.cache.read.file_map import advise
+from lazyds.model.runs import Rows
 
 _HUGE_PAGE_BYTES = 2 << 20
 # Reading all of a variable may cost this much, and this many times what has been asked of it.
@@ -29,9 +30,9 @@ class Paging:
         self.size, self.cold, self.in_bulk = size, False, False
         self._may_bulk = sys.platform == "linux" and size < psutil.virtual_memory().available / 2
         self._faults = 0
-        self.review(0, ())
+        self.review(0, list)
 
-    def review(self, used: int, mappings: Iterable[mmap.mmap]) -> None:
+    def review(self, used: int, maps: Callable[[], Iterable[tuple[int, int]]]) -> None:
         """Choose again, now that `used` of the variable's bytes have been read."""
         if self.in_bulk:
             # A container's limit on memory shows only as pages that are read again and again.
@@ -41,23 +42,25 @@ class Paging:
         wanted = self._may_bulk and self.size < _FREE_BYTES + _AMPLIFICATION * used
         if wanted != self.in_bulk:
             self.in_bulk, self._faults = wanted, disk_activity()[0]
-            for mapping in mappings:
-                self.advise(mapping)
+            for address, size in maps():
+                self.advise(address, size)
 
-    def advise(self, mapping: mmap.mmap) -> None:
-        if sys.platform == "linux":
-            # A kernel without huge pages refuses, and reads ahead by its own rule.
-            with contextlib.suppress(OSError):
-                mapping.madvise(mmap.MADV_HUGEPAGE if self.in_bulk else mmap.MADV_NOHUGEPAGE)
+    def advise(self, address: int, size: int) -> None:
+        """Have a map read in the way that is in use."""
+        # A kernel without huge pages refuses, and reads ahead by its own rule.
+        advise(address, size, "MADV_HUGEPAGE" if self.in_bulk else "MADV_NOHUGEPAGE")
+
+
+def will_need(addresses: Rows, sizes: Rows) -> None:
+    """Start to read these stretches of maps."""
+    for address, size in zip(addresses.tolist(), sizes.tolist(), strict=True):
+        advise(address, size, "MADV_WILLNEED")
 
 
 if sys.platform == "win32":
 
     def disk_activity() -> tuple[int, int]:
         return 0, 0
-
-    def will_need(mapping: mmap.mmap, start: int, length: int) -> None:
-        """Windows has no `madvise`."""
 
 else:
     import resource
@@ -66,7 +69,3 @@ else:
         """This process's major page faults, and the blocks that it has read."""
         usage = resource.getrusage(resource.RUSAGE_SELF)
         return usage.ru_majflt, usage.ru_inblock
-
-    def will_need(mapping: mmap.mmap, start: int, length: int) -> None:
-        slack = start % mmap.PAGESIZE
-        mapping.madvise(mmap.MADV_WILLNEED, start - slack, length + slack)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import lazyds
-from lazyds.cache.read import mmap
+from lazyds.cache.read import shard_maps
 from lazyds.convert.dataset import from_dataset
 from lazyds.model.batches import read_batch
 from lazyds.model.column import Allowance
@@ -29,13 +29,13 @@ def caches(tmp_path):
 @pytest.fixture
 def gathers(monkeypatch):
     """How many rows of 24 bytes each gather has."""
-    counts, gather = [], mmap.ShardMaps.gather
+    counts, gather = [], shard_maps.ShardMaps.gather
 
     def counting(self, addresses, size):
         counts.extend([len(addresses)] * (size == 24))
         return gather(self, addresses, size)
 
-    monkeypatch.setattr(mmap.ShardMaps, "gather", counting)
+    monkeypatch.setattr(shard_maps.ShardMaps, "gather", counting)
     return counts
 
 
@@ -64,8 +64,8 @@ def test_a_batch_is_one_gather_however_the_caches_are_joined(caches, gathers):
 @pytest.mark.parametrize("room", [None, 0, 3])
 def test_runs_and_crops_cross_caches_with_or_without_room_for_maps(caches, monkeypatch, room):
     if room is not None:
-        most = len(mmap._open_maps) + room
-        monkeypatch.setattr(mmap, "_most_maps", lambda: most)
+        most = len(shard_maps._open_maps) + room
+        monkeypatch.setattr(shard_maps, "_MOST_MAPS", most)
     column, values = column_of(lazyds.concat(caches)), np.arange(606).reshape(-1, 2, 3)
     rows = np.array([100, 0, 41, 43, 39, 99, 40])
     np.testing.assert_array_equal(column.take(rows), values[rows])
