@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import re
 import shutil
 import textwrap
 from html.parser import HTMLParser
@@ -88,11 +89,17 @@ def kernel(tmp_path_factory):
         yield kernel
 
 
-def test_every_notebook_is_listed_and_saved_without_outputs():
+def test_every_notebook_is_listed_and_stored_with_small_outputs():
     assert {path.stem for path in NOTEBOOKS.glob("*.ipynb")} == set(PICTURES)
     for path in NOTEBOOKS.glob("*.ipynb"):
-        cells = json.loads(path.read_bytes())["cells"]
-        assert not any(cell.get("outputs") or cell.get("execution_count") for cell in cells)
+        remedy = f"Run docs/tools/refresh.py {path.stem}"
+        cells = [c for c in json.loads(path.read_bytes())["cells"] if c["cell_type"] == "code"]
+        assert [c["execution_count"] for c in cells] == list(range(1, len(cells) + 1)), remedy
+        outputs = [each for cell in cells for each in cell["outputs"]]
+        pictures = [each.get("data", {}).pop("image/png", None) for each in outputs]
+        assert sum(map(bool, pictures)) == PICTURES[path.stem], remedy
+        assert not re.search(r"/(tmp|home|root|Users|var)/|text/html", str(outputs)), remedy
+        assert path.stat().st_size < 250_000, remedy
 
 
 @pytest.mark.parametrize(
