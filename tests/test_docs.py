@@ -15,6 +15,8 @@ from tests.sources.images.making import picture, write_tar
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+# A newcomer runs these two before having any file.
+README, TUTORIAL = ROOT / "README.md", ROOT / "docs/tutorial.md"
 
 
 def blocks(page, language):
@@ -35,10 +37,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.filterwarnings("ignore::lazyds.LazydsWarning")
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.stem)
-@pytest.mark.slow
-def test_python_examples(page, folder, monkeypatch):
+def run_examples(page, monkeypatch):
     # A dataclass looks its module up.
     module = types.ModuleType("example")
     monkeypatch.setitem(sys.modules, "example", module)
@@ -50,6 +49,40 @@ def test_python_examples(page, folder, monkeypatch):
             if missing not in ("torch", "torchvision", "timm", "lightning", "accelerate"):
                 raise
             pytest.skip(f"the rest of the page needs {missing}")
+    return module
+
+
+@pytest.mark.filterwarnings("ignore::lazyds.LazydsWarning")
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if blocks(page, "python") and page not in (README, TUTORIAL)],
+    ids=lambda page: page.stem,
+)
+@pytest.mark.slow
+def test_python_examples(page, folder, monkeypatch):
+    run_examples(page, monkeypatch)
+
+
+def test_the_readme_runs_in_an_empty_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    run_examples(README, monkeypatch)
+    assert capsys.readouterr().out.startswith("torch.Size([256, 28, 28]) torch.Size([256])\n")
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_in_an_empty_folder(tmp_path, monkeypatch, capsys):
+    torch = pytest.importorskip("torch")
+    monkeypatch.chdir(tmp_path)
+    # Torch's threads spin while they wait for a core that another test has.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        assert run_examples(TUTORIAL, monkeypatch).accuracy > 0.95
+    finally:
+        torch.set_num_threads(threads)
+    assert capsys.readouterr().out.startswith("".join(blocks(TUTORIAL, "text")))
+    shown = re.findall(r"\(pictures/(.+)\)", TUTORIAL.read_text("utf-8"))
+    assert sorted(shown) == sorted(path.name for path in tmp_path.glob("*.png"))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell")
@@ -74,3 +107,15 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_readme_lists_every_page():
+    text = README.read_text("utf-8")
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name}" not in text] == []
+
+
+def test_the_reference_lists_every_public_name():
+    pinned = (ROOT / "tests/signatures.txt").read_text()
+    names = re.findall(r"^lazyds\.(?:torch\.|recipes\.\w+\.)?(\w+)", pinned, re.MULTILINE)
+    text = (ROOT / "docs/api.md").read_text("utf-8")
+    assert {name for name in names if f"`{name}`" not in text} == set()
