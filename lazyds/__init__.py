@@ -1,4 +1,4 @@
-"""HDF5 files and image tars as lazy xarray datasets, Zarr caches and fast PyTorch loaders."""
+"""Array stores and image archives as lazy xarray datasets, Zarr caches and PyTorch loaders."""
 
 from lazyds.api.caches import caches
 from lazyds.api.channel_stats import channel_stats

@@ -137,12 +137,12 @@ def _recipe(
     pictures: PictureReader, extractor: "Extractor", workspace: Workspace, version: str | int | None
 ) -> tuple[Recipe, str | None, ForeignInputs | None]:
     """The recipe, with no parts if there can be no key, the network's digest, and foreign files."""
-    from lazyds.statistics.networks import state_of
+    from lazyds.statistics.networks import weights_of
 
     images = replace(pictures.table.only([pictures.key]), attrs={})
     derived = derive(images, workspace, versioned=version is not None)
     printer = Fingerprinter(lambda p: file_checksum(workspace, p), versioned=version is not None)
-    problem, code, state = derived.unidentified, None, state_of(extractor.network)
+    problem, code, state = derived.unidentified, None, weights_of(extractor.network)
     try:
         code = printer.of(extractor.network)
     except UnidentifiedError as error:

@@ -22,9 +22,9 @@ from lazyds.convert.narrowing import narrow_reads
 from lazyds.digests import digest_arrays
 from lazyds.errors import DatasetError
 from lazyds.model.column import Array, Column, ColumnView
+from lazyds.model.holding import has_windows
 from lazyds.model.provenance import ChunksRoot, Provenance, token_of, without_chunks
 from lazyds.model.table import Table
-from lazyds.model.windows import windows_in
 from lazyds.threads import cached_property
 
 Chunks: TypeAlias = int | str | Mapping[str, Any]
@@ -257,7 +257,7 @@ def auto_lengths(columns: list[Column]) -> tuple[int, ...]:
 
 def _auto_rows(columns: list[Column], limit: str | None) -> int:
     rows, fewest = _fitting_rows(columns, limit), -(-columns[0].shape[0] // _MOST_WINDOW_BLOCKS)
-    is_vast = rows < fewest and any(list(windows_in(column)) for column in columns)
+    is_vast = rows < fewest and any(map(has_windows, columns))
     return fewest if is_vast else rows
 
 

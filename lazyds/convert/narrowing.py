@@ -20,7 +20,7 @@ from lazyds.model.runs import Rows
 
 
 @dataclass(frozen=True, eq=False)
-class _Look:
+class _PartialRead:
     """Some rows of a block, and the indexes that are then applied to them in turn."""
 
     part: Column
@@ -28,8 +28,8 @@ class _Look:
     indexes: tuple[tuple[Any, ...], ...] = ()
     has_rows: bool = True
 
-    def then(self, index: Any) -> "_Look | None":
-        """This look, indexed. `None` where NumPy might not keep its rows on the first axis."""
+    def then(self, index: Any) -> "_PartialRead | None":
+        """This read, indexed. `None` where NumPy might not keep its rows on the first axis."""
         if not (self.has_rows and isinstance(index, tuple) and index):
             return None
         arrays = [each for each in index if not isinstance(each, slice | int | np.integer | None)]
@@ -48,8 +48,10 @@ class _Look:
             rows = _listed(rows)[first]
         else:
             row = int(rows[first])
-            return _Look(self.part, range(row, row + 1), (*self.indexes, (0, *index[1:])), False)
-        return _Look(self.part, rows, (*self.indexes, (slice(None), *index[1:])))
+            return _PartialRead(
+                self.part, range(row, row + 1), (*self.indexes, (0, *index[1:])), False
+            )
+        return _PartialRead(self.part, rows, (*self.indexes, (slice(None), *index[1:])))
 
     def read(self) -> Any:
         rows = self.rows
@@ -79,21 +81,23 @@ def narrow_reads(graph: Graph, part_read_by: Callable[[Task], Column | None]) ->
         tasks = _tasks_in(_subgraph(node))
         if any(task.func in _indexers() or part_read_by(task) is not None for task in tasks):
             changed |= _unfused(key, node)
-    looks = _last_looks({**graph, **changed}, part_read_by)
-    by_block: dict[int, dict[Any, _Look]] = defaultdict(dict)
-    for key, look in looks.items():
-        by_block[id(look.part)][key] = look
+    reads = _last_reads({**graph, **changed}, part_read_by)
+    by_block: dict[int, dict[Any, _PartialRead]] = defaultdict(dict)
+    for key, read in reads.items():
+        by_block[id(read.part)][key] = read
     narrowed = {
-        key: Task(key, _Look.read, look)
+        key: Task(key, _PartialRead.read, read)
         for group in by_block.values()
         if _saves_reading(list(group.values()))
-        for key, look in group.items()
+        for key, read in group.items()
     }
     if narrowed:
         graph.update(changed | narrowed)
 
 
-def _last_looks(graph: Graph, part_read_by: Callable[[Task], Column | None]) -> dict[Any, _Look]:
+def _last_reads(
+    graph: Graph, part_read_by: Callable[[Task], Column | None]
+) -> dict[Any, _PartialRead]:
     """The tasks that end a chain of indexing which starts at a block."""
     users: dict[Any, list[Any]] = defaultdict(list)
     pending = []
@@ -102,29 +106,29 @@ def _last_looks(graph: Graph, part_read_by: Callable[[Task], Column | None]) -> 
             users[node.target].append(key)
         elif isinstance(node, Task):
             if (part := part_read_by(node)) is not None:
-                pending.append((key, key, _Look(part, range(len(part)))))
+                pending.append((key, key, _PartialRead(part, range(len(part)))))
             elif node.func in _indexers() and isinstance(node.args[0], TaskRef):
                 users[node.args[0].key].append(key)
-    looks: dict[Any, _Look] = {}
+    reads: dict[Any, _PartialRead] = {}
     while pending:
-        key, maker, look = pending.pop()
+        key, maker, read = pending.pop()
         for user in users[key]:
             if isinstance(graph[user], Alias):
-                pending.append((user, maker, look))
-            elif later := look.then(_index_of(graph[user], graph)):
-                looks.pop(maker, None)
-                looks[user] = later
+                pending.append((user, maker, read))
+            elif later := read.then(_index_of(graph[user], graph)):
+                reads.pop(maker, None)
+                reads[user] = later
                 pending.append((user, user, later))
-    return looks
+    return reads
 
 
-def _saves_reading(looks: list[_Look]) -> bool:
-    """Whether some looks at one block cost less than it does. Several may decode a chunk again."""
-    part = looks[0].part
-    if len(looks) == 1:
-        return len(looks[0].rows) < len(part)
+def _saves_reading(reads: list[_PartialRead]) -> bool:
+    """Whether some reads of one block cost less than it does. Several may decode a chunk again."""
+    part = reads[0].part
+    if len(reads) == 1:
+        return len(reads[0].rows) < len(part)
     unit = max(part.grain, part.block_rows or 1)
-    return 2 * unit * sum(len(np.unique(_listed(each.rows) // unit)) for each in looks) <= len(part)
+    return 2 * unit * sum(len(np.unique(_listed(each.rows) // unit)) for each in reads) <= len(part)
 
 
 class _IndexRecorder:

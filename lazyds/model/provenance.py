@@ -67,7 +67,7 @@ Provenance: TypeAlias = "Root | str | int | tuple[Provenance, ...]"
 BESIDE = "beside"
 
 
-class Joined(tuple["Provenance", ...]):
+class JoinedProvenance(tuple["Provenance", ...]):
     """`("joined", *parts)` for a join of joins: flat, however deeply the calls were nested.
 
     Attributes:
@@ -79,13 +79,15 @@ class Joined(tuple["Provenance", ...]):
     token: str
 
 
-def joined(branches: Sequence[Provenance]) -> Joined:
-    """What has the key of `("joined", *branches)`, and no `Joined` directly inside it."""
+def join_provenance(branches: Sequence[Provenance]) -> JoinedProvenance:
+    """What has the key of `("joined", *branches)`, and no `JoinedProvenance` directly inside it."""
     parts: list[Provenance] = ["joined"]
     for branch in branches:
-        parts += branch[1:] if isinstance(branch, Joined) else [branch]
-    flat = Joined(parts)
-    inner = ",".join(each.nesting if isinstance(each, Joined) else "%s" for each in branches)
+        parts += branch[1:] if isinstance(branch, JoinedProvenance) else [branch]
+    flat = JoinedProvenance(parts)
+    inner = ",".join(
+        each.nesting if isinstance(each, JoinedProvenance) else "%s" for each in branches
+    )
     flat.nesting, flat.token = f'["joined",{inner}]', token_of(("joined", *branches))
     return flat
 
@@ -116,9 +118,9 @@ def without_chunks(provenance: Provenance) -> Provenance:
     kept = [without_chunks(each) for each in provenance if not isinstance(each, ChunksRoot)]
     if len(kept) == len(provenance) and all(map(operator.is_, kept, provenance)):
         return provenance
-    if not isinstance(provenance, Joined):
+    if not isinstance(provenance, JoinedProvenance):
         return tuple(kept)
-    flat = Joined(kept)
+    flat = JoinedProvenance(kept)
     flat.nesting, flat.token = provenance.nesting, provenance.token
     return flat
 
@@ -136,9 +138,9 @@ def same_rows(one: Provenance, other: Provenance) -> bool:
 
 def _json(provenance: Provenance, key: Callable[[Root], str] | None) -> str:
     """The text that `digest_json` would hash, with each root's key, or else its token."""
-    if isinstance(provenance, Joined) and key:
+    if isinstance(provenance, JoinedProvenance) and key:
         return provenance.nesting % tuple(_json(part, key) for part in provenance[1:])
-    if isinstance(provenance, Joined):
+    if isinstance(provenance, JoinedProvenance):
         return json.dumps(provenance.token)
     if isinstance(provenance, tuple):
         return f"[{','.join(_json(branch, key) for branch in provenance)}]"

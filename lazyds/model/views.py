@@ -9,7 +9,7 @@ from lazyds.digests import digest_arrays
 from lazyds.model.arrays import MemoryColumn
 from lazyds.model.column import Allowance, Array, Column, ColumnView, RowsView, RunColumn
 from lazyds.model.crops import Shape
-from lazyds.model.provenance import ChunksRoot, Joined, Provenance, Root, joined
+from lazyds.model.provenance import ChunksRoot, JoinedProvenance, Provenance, Root, join_provenance
 from lazyds.model.runs import Rows, cut_runs, expand_runs, group_by, merge_runs, offsets_of
 from lazyds.threads import cached_property
 
@@ -246,14 +246,14 @@ def join_flat(columns: Sequence[Column]) -> JoinedView:
     inputs: list[Column] = []
     ends = [view.bounds[:1]]
     for column, start in zip(columns, view.bounds, strict=False):
-        if isinstance(column, JoinedView) and isinstance(column.provenance, Joined):
+        if isinstance(column, JoinedView) and isinstance(column.provenance, JoinedProvenance):
             inputs += column.inputs
             ends.append(column.bounds[1:] + start)
         else:
             inputs.append(column)
             ends.append(np.array([len(column)]) + start)
     view.inputs, view.bounds = tuple(inputs), np.concatenate(ends)
-    view.provenance = joined([column.provenance for column in columns])
+    view.provenance = join_provenance([column.provenance for column in columns])
     return view
 
 

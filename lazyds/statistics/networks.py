@@ -181,6 +181,6 @@ def _full_precision(device: torch.device) -> Iterator[None]:
         yield
 
 
-def state_of(network: Network) -> dict[str, Any]:
+def weights_of(network: Network) -> dict[str, Any]:
     """A module's weights and buffers. A plain function shows none."""
     return dict(network.state_dict()) if isinstance(network, nn.Module) else {}

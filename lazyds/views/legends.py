@@ -42,7 +42,7 @@ def check_legends(tables: Sequence[Table], labels: Sequence[str] = ()) -> None:
     for attr in _names(all_attrs):
         # A dataset keeps its attrs when the labels that they describe are dropped.
         others = (other for other in first.attrs if other != attr)
-        described = {label_of(other) for other in others} - {label_of(attr)}
+        described = {described_variable(other) for other in others} - {described_variable(attr)}
         if any(_may_be_label(n, each) and n not in described for n, each in fields.items()):
             _check(attr, all_attrs, None, labels)
 
@@ -51,7 +51,7 @@ def _names(all_attrs: Sequence[Mapping[Any, Any]]) -> list[Any]:
     return list(dict.fromkeys(name for attrs in all_attrs for name in attrs))
 
 
-def label_of(attr: Any) -> str | None:
+def described_variable(attr: Any) -> str | None:
     """The variable of a source's class map: `coarse_label` for `coarse_class_to_index`."""
     stem, found, _ = str(attr).partition("class_to_index")
     return f"{stem}label" if found else None
@@ -59,7 +59,7 @@ def label_of(attr: Any) -> str | None:
 
 def is_class_map(attr: Any, *, on_variable: bool) -> bool:
     """Whether an attr maps names to numbers in a way that `classes="union"` can rewrite."""
-    return label_of(attr) is not None or (on_variable and attr == "enum")
+    return described_variable(attr) is not None or (on_variable and attr == "enum")
 
 
 def class_map_in(attrs: Mapping[Any, Any], attr: str) -> Legend | None:

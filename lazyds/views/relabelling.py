@@ -16,7 +16,7 @@ from lazyds.model.column import Array, Column
 from lazyds.model.runs import Rows
 from lazyds.model.table import Table
 from lazyds.model.views import ElementwiseView
-from lazyds.views.legends import class_map_in, is_class_map, label_of
+from lazyds.views.legends import class_map_in, described_variable, is_class_map
 
 # For each number of a dataset's own, its names or its number in the union.
 Names: TypeAlias = dict[int, list[str]]
@@ -69,7 +69,7 @@ def _with_attr(table: Table, owner: str | None, attr: str, value: object) -> Tab
 
 def _labels_of(table: Table, attr: str) -> str | None:
     """The variable that a dataset's class map describes."""
-    wanted = label_of(attr)
+    wanted = described_variable(attr)
     found = [name for name in table.item_names() if name in (wanted, f"{wanted}s")]
     if not found and attr != "class_to_index":
         # Its labels were dropped. If they were renamed, the check of legends refuses them.

@@ -37,7 +37,7 @@ class DimensionOffsets:
         return -int(every.min()), int(every.max())
 
 
-def dims_of(table: Table, name: str) -> tuple[str, ...]:
+def window_dims(table: Table, name: str) -> tuple[str, ...]:
     """The dimensions along which a variable can be cut. A ragged one's samples come first."""
     dims = table.fields[name].dims
     return (SAMPLE, *dims[1:]) if table.ragged_dim(name) else dims
@@ -55,7 +55,7 @@ def checked_offsets(table: Table, offsets: Any) -> dict[str, DimensionOffsets]:
         if not isinstance(given, Mapping):
             checked[dim] = DimensionOffsets(_listed(given, repr(dim)), {})
             continue
-        along = [name for name in table.fields if dim in dims_of(table, name)]
+        along = [name for name in table.fields if dim in window_dims(table, name)]
         if not given:
             raise DatasetError(f"There are no offsets along {dim!r}. Give some for any of {along}.")
         for name in given:

@@ -22,8 +22,8 @@ from lazyds.views.window_options import (
     check_pad,
     checked_offsets,
     checked_strides,
-    dims_of,
     fill_of,
+    window_dims,
 )
 from lazyds.views.window_runs import Runs, find_runs, markers_of
 
@@ -113,7 +113,7 @@ class _TableBuilder:
         return Table(self.fields | self.added, self.ragged, attrs)
 
     def add(self, name: str, *, is_constant: bool) -> None:
-        field, dims = self.source.fields[name], dims_of(self.source, name)
+        field, dims = self.source.fields[name], window_dims(self.source, name)
         if not set(dims) & set(self.dims):
             self.fields[name] = field
             return
