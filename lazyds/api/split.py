@@ -2,7 +2,6 @@
 
 import math
 import operator
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,15 +10,17 @@ import xarray as xr
 
 from lazyds.convert.dataset import from_dataset, to_dataset
 from lazyds.errors import DatasetError, warn
+from lazyds.model.column import Array
 from lazyds.model.draws import draw, seed_of
 from lazyds.model.runs import Rows, group_by
 from lazyds.model.table import RECORD, SAMPLE, Table
 from lazyds.views.overlap import groups_of_windows
 from lazyds.views.selection import codes_of, select_rows, values_of
-from lazyds.views.stable_parts import stable_parts
+from lazyds.views.stable_parts import stable_parts, without_archives
 
 _NAME = "name"
-_ARCHIVE = re.compile(r"(?i)(?:^|[/\\])([^/\\]*)\.(tar|tgz|tbz2?|txz|tzst|zip)\b")
+# With this many groups, a part's share is typically off by 5% of the whole.
+_FEW_NAMES = 100
 
 
 def split(
@@ -46,7 +47,7 @@ def split(
         stratify: Likewise, for classes that each part gets its share of.
         stable: A sample's part depends only on the seed, the fractions and its `by` value, so it
             stays put as data grows. The fractions are then chances, and not exact. `by` defaults
-            to `record` or else `name`, and `"sample"` means the position.
+            to `record`, or else to `name` without its archive's path. `"sample"` is the position.
 
     Examples:
         >>> import lazyds, xarray as xr
@@ -72,7 +73,7 @@ def split(
     elif by is None and RECORD in table.item_names():
         by = RECORD
     elif by is None:
-        by = _lasting_name(ds, table) if stable else SAMPLE
+        by = _lasting_names(table) if stable else SAMPLE
     is_alone = isinstance(by, str) and by == SAMPLE
     if stable:
         values = np.arange(len(table)) if is_alone else values_of(table, by)
@@ -87,27 +88,23 @@ def split(
     return [to_dataset(select_rows(table, rows)) for rows in chosen]
 
 
-def _lasting_name(ds: xr.Dataset, table: Table) -> str:
-    """The variable that tells a sample from the others, however many there come to be."""
+def _lasting_names(table: Table) -> Array:
+    """What tells a sample from the others, however many archives there come to be."""
     if _NAME not in table.item_names():
         raise DatasetError(
             "stable=True needs a value that stays with each sample, and the dataset has no "
             f"'name' or 'record'. Pass by= with one of {table.item_names()}, or by='sample' to go "
             "by position, if new samples only ever come last."
         )
-    sources = ds.attrs.get("sources") if isinstance(ds.attrs.get("lazyds"), dict) else None
-    files = [each["name"] for each in sources] if sources else ds.encoding.get("source_files", ())
-    # A compressed archive is listed with what it unpacks to.
-    archives = {found[1] for each in files if (found := _ARCHIVE.search(each))}
-    first = table.fields[_NAME].column.read(0, min(1, len(table)))
-    if len(archives) == 1 and not any(_ARCHIVE.search(str(each)) for each in first):
+    names = values_of(table, _NAME)
+    inner = without_archives(names)
+    if (count := len(set(inner.tolist()))) < _FEW_NAMES and count < len(set(names.tolist())):
         warn(
-            "These names lack the name of their archive, as there is only one. A second archive "
-            "adds it in Images, and in Samples if it repeats a name, and samples then change "
-            "parts. To allow for that now, pass by=[f'<archive>/{name}' for name in "
-            "ds['name'].values]. by='name' takes them as they are."
+            f"The archives repeat each other's names, and have only {count} in all. Samples of one "
+            "name stay together, so the parts may be far from their fractions. by='name' counts "
+            "the archive's path too, and is stable while new archives join those in one folder."
         )
-    return _NAME
+    return inner
 
 
 def _dealt(table: Table, groups: Rows, shares: Any, seed: int, stratify: Any) -> Rows:

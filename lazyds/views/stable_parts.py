@@ -1,6 +1,7 @@
 """Which part of a split a value falls in, whatever other values there are."""
 
 import numbers
+import re
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,27 @@ from lazyds.model.column import Array
 from lazyds.model.draws import seed_of, uniform
 from lazyds.model.runs import Rows
 
+# Its own list of endings, since one more would move samples between parts.
+_ARCHIVES = re.compile(r"(?is)\A.*\.(tar(\.(gz|bz2|xz|zst))?|tgz|tbz2?|txz|tzst|zip)/")
+
 
 def stable_parts(values: Array, shares: Array, seed: int) -> Rows:
     """The part of each value. Users keep these across releases, so this must never change."""
     chances = uniform(seed_of("stable split", seed), _numbers(values))
     edges = np.cumsum(shares)
     return np.searchsorted(edges / edges[-1], chances, "right")
+
+
+def without_archives(names: Array) -> Array:
+    """Each name as it is inside its innermost tar or zip.
+
+    What comes before that depends on the other archives: a lone one is left out of names, and
+    several are named from their common folder.
+    """
+    if names.dtype.kind not in "TUO":
+        return names
+    inner = (_ARCHIVES.sub("", each) if isinstance(each, str) else each for each in names.tolist())
+    return np.fromiter(inner, object, len(names))
 
 
 def _numbers(values: Array) -> Rows:

@@ -6,7 +6,7 @@ import xarray as xr
 
 import lazyds
 from tests.making import ragged
-from tests.sources.images.making import picture, write_tar
+from tests.sources.images.making import picture, write_tar, write_zip
 
 
 def placed(ds, name, fractions=(0.5, 0.3, 0.2), **options):
@@ -48,27 +48,31 @@ def test_the_parts_are_pinned_and_ignore_the_dtype():
     }
 
 
-def test_records_and_names_are_the_defaults(tmp_path):
+def test_records_are_the_first_default(tmp_path):
     few, many = (lazyds.open(ragged(tmp_path / f"{n}.h5", range(n, 60))) for n in (30, 0))
     assert placed(few, "record").items() <= placed(many, "record").items()
-    found = []
-    for number in range(3):
-        write_tar(tmp_path / f"{number}.tar", {f"a/{n}.png": picture(n) for n in range(30)})
-        found.append(lazyds.open(lazyds.Images(tmp_path / "*.tar")))
-    assert placed(found[1], "name").items() <= placed(found[2], "name").items()
-    for alone in (found[0], lazyds.materialize(tmp_path / "0.tar")):
-        with pytest.warns(UserWarning, match="lack the name of their archive"):
-            placed(alone, "name")
-    advised = placed(found[0], "name", by=[f"0.tar/{name}" for name in found[0]["name"].values])
-    assert {f"0.tar/{k}": n for k, n in advised.items()}.items() <= placed(found[2], "name").items()
 
 
-def test_shards_whose_samples_have_names_of_their_own_give_no_warning(tmp_path):
-    found = []
-    for shard in range(3):
-        write_tar(tmp_path / f"{shard}.tar", {f"{shard}-{n}.txt": b"x" for n in range(30)})
-        found.append(lazyds.open(lazyds.Samples(tmp_path / "*.tar", {"text": "*.txt"})))
-    assert placed(found[1], "name").items() <= placed(found[2], "name").items()
+@pytest.mark.parametrize("kind", [lazyds.Images, lambda at: lazyds.Samples(at, {"txt": "*.txt"})])
+def test_samples_stay_put_though_new_archives_change_their_names(tmp_path, kind):
+    found, names, image = [], set(), picture()
+    # The second repeats the names of the first, and the third lies outside their folder.
+    for path, write in (("x/0.tar", write_tar), ("x/1.zip", write_zip), ("y/2.TAR", write_tar)):
+        members = {f"a/{n}.png": image for n in range(100)}
+        write(tmp_path / path, members | {f"a/{n}.txt": f"{path} {n}".encode() for n in range(100)})
+        ds = lazyds.open(kind(tmp_path / "*/*"))
+        found.append(placed(ds, "txt"))
+        names.add(ds["name"].values[0])
+    assert len(names) == 3 and set(found[0].values()) == {0, 1, 2}
+    assert found[0].items() < found[1].items() < found[2].items()
+
+
+def test_few_names_that_archives_repeat_get_a_warning():
+    ds = xr.Dataset({"name": ("sample", [f"{a}.tar.gz/{n}" for a in range(99) for n in range(9)])})
+    with pytest.warns(UserWarning, match="only 9 in all.*by='name'"):
+        placed(ds, "name", (0.5, 0.5))
+    shares = np.bincount(list(placed(ds, "name", by="name").values())) / ds.sizes["sample"]
+    np.testing.assert_allclose(shares, [0.5, 0.3, 0.2], atol=0.05)
 
 
 def test_positions_must_be_asked_for_and_what_cannot_be_stable_is_refused():
