@@ -4,7 +4,6 @@ import contextlib
 import fnmatch
 import functools
 import itertools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,28 +12,12 @@ import numpy as np
 from h5py import h5a, h5d, h5g, h5l
 
 from lazyds.errors import SourceError
-from lazyds.fetch.locate import File
 from lazyds.progress import progress
 from lazyds.sources.hdf5.names import name_text
 from lazyds.sources.hdf5.records.groups import attr_names, link_names, small_metadata_cache
 from lazyds.sources.hdf5.records.keys import IN_DATASET, IN_RECORD, LONE_KEY, UNKNOWN
 from lazyds.sources.hdf5.records.options import EACH_FILE, RecordOptions
 from lazyds.sources.hdf5.records.survey import UNITS, RecordWalk, Survey
-
-
-def file_names(files: Sequence[File]) -> list[str]:
-    """A name for each file: its stem, after as few folders as tell the files apart."""
-    parts = {
-        file.location: [*re.split(r"[/\\]", file.label.partition("?")[0])[:-1], file.stem]
-        for file in files
-    }
-    for depth in range(1, max(map(len, parts.values())) + 1):
-        names = {location: "/".join(each[-depth:]) for location, each in parts.items()}
-        if len(set(names.values())) == len(names):
-            break
-    else:
-        names = {location: f"{each[-1]}#{i}" for i, (location, each) in enumerate(parts.items())}
-    return [names[file.location] for file in files]
 
 
 def walk_for(options: RecordOptions, names: Sequence[str]) -> Callable[..., RecordWalk]:

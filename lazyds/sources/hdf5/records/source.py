@@ -19,6 +19,7 @@ from lazyds.sources.hdf5.names import Keys, paths_by_name, variable_name
 from lazyds.sources.hdf5.records import index
 from lazyds.sources.hdf5.records.division import divide
 from lazyds.sources.hdf5.records.doubts import doubts_about
+from lazyds.sources.hdf5.records.file_names import file_names
 from lazyds.sources.hdf5.records.layout import table_of
 from lazyds.sources.hdf5.records.options import (
     Elements,
@@ -27,7 +28,7 @@ from lazyds.sources.hdf5.records.options import (
     element_rules,
     record_pattern,
 )
-from lazyds.sources.hdf5.records.pattern_walk import file_names, walk_for
+from lazyds.sources.hdf5.records.pattern_walk import walk_for
 from lazyds.sources.hdf5.records.saved_survey import survey_apart
 from lazyds.sources.hdf5.records.survey import survey_files
 from lazyds.sources.options import freeze_options, frozen_names, group_path, source_class
@@ -99,7 +100,7 @@ class Records:
         if keys and all(name == path for name, path in keys.items()):
             keys = list(keys)
         if self.record is not None:
-            options["file_names"] = digest_json(file_names(files))
+            options["file_names"] = digest_json(file_names(files, self.path))
         return Identity(files[0].stem, [workspace.digest(file) for file in files], keys, options)
 
     def read(self, workspace: Workspace) -> Table:
@@ -114,7 +115,7 @@ class Records:
     def _read(self, workspace: Workspace) -> tuple[Table, SavedIndex]:
         found = find_files(workspace, self.path, self.checksum, self.unpacked_checksum)
         files, options = source_files(workspace, found), self._options()
-        names = file_names(found) if options.record else []
+        names = file_names(found, self.path) if options.record else []
         how = [index.FORMAT, released_fields(options)]
 
         def save(empty: SavedIndex) -> None:

@@ -91,6 +91,14 @@ def test_names_tell_files_apart(tmp_path, files, names):
     assert load(paths, record=".").record.values.tolist() == names
 
 
+@pytest.mark.parametrize("pattern", ["*/*.h5", "**/*.h5", "{1..%d}/e.h5"])
+def test_a_name_lasts_when_a_file_of_the_same_stem_arrives(tmp_path, pattern):
+    for last, names in ((1, ["1/e"]), (2, ["1/e", "2/e"])):
+        store(tmp_path / f"{last}/e.h5", {"v": 1})
+        ds = load(tmp_path / pattern.replace("%d", str(last)), record=".")
+        assert ds.record.values.tolist() == names
+
+
 def test_a_renamed_file_is_another_cache_and_a_moved_one_is_not(tmp_path):
     first = store(tmp_path / "x" / "a.h5", {"v": 1})
     moved, renamed = (shutil.copy(first, tmp_path / name) for name in ("a.h5", "b.h5"))
