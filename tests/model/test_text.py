@@ -69,7 +69,8 @@ def in_released_cache(folder, values, compression=None):
         )
     document = json.loads((place / "zarr.json").read_bytes())
     record = document["attributes"]["lazyds"]
-    del record[DIGEST], record["variables"]["t"]["string_bytes"]
+    del record[DIGEST], record["content_ids"], record["fingerprints"]
+    del record["variables"]["t"]["string_bytes"]
     (place / "zarr.json").write_text(json.dumps(document))
     return lazyds.open(place)
 
