@@ -16,16 +16,21 @@ from lazyds.model.runs import Rows, offsets_of
 from lazyds.model.table import Ragged, Table
 
 
+def _fresh(name: str, column: Column) -> Array:
+    return column.empty(len(column))
+
+
 def load_table(
     table: Table,
     pool: Executor,
     hold: Callable[[Array], Column] = MemoryColumn,
     slab_bytes: int = SLAB_BYTES,
     advance: Callable[[int], object] = lambda size: None,
+    empty: Callable[[str, Column], Array] = _fresh,
 ) -> Table:
     """The same table, each of whose columns is what `hold` makes of its values.
 
-    Of windows it is given the rows that they share.
+    Of windows it is given the rows that they share. `empty` gives the room to read into.
     """
 
     def load(name: str, column: Column) -> Column:
@@ -34,7 +39,7 @@ def load_table(
     def load_whole(name: str, column: Column) -> Column:
         if column.dtype == TEXT and len(column.shape) == 1:
             return PackedTextColumn(*map(hold, _load_text(name, column, pool, slab_bytes, advance)))
-        values = _load(name, column, pool, slab_bytes, advance)
+        values = _load(name, column, pool, slab_bytes, advance, empty)
         return hold(values) if values.dtype != TEXT else MemoryColumn(values)
 
     fields = {
@@ -47,14 +52,19 @@ def load_table(
 
 
 def _load(
-    name: str, column: Column, pool: Executor, slab_bytes: int, advance: Callable[[int], object]
+    name: str,
+    column: Column,
+    pool: Executor,
+    slab_bytes: int,
+    advance: Callable[[int], object],
+    empty: Callable[[str, Column], Array] = _fresh,
 ) -> Array:
     if column.uses_dask:
         # One computation, since slabs would each compute again the blocks that they share.
         values = computation_of(column).compute(scheduler="threads", pool=pool)
         advance(column.nbytes)
         return np.require(conform(values, name, column.dtype, column.shape), None, ["O", "W"])
-    out, step = column.empty(len(column)), _step(column, slab_bytes)
+    out, step = empty(name, column), _step(column, slab_bytes)
 
     def fill(start: int) -> int:
         slab = out[start : start + step]

@@ -1,6 +1,7 @@
 """One pass over a rank's share of an epoch, read ahead on threads."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -10,11 +11,12 @@ import numpy as np
 
 from lazyds.convert.loading import load_table
 from lazyds.model.batches import Batch, read_batch
-from lazyds.model.column import SLAB_BYTES, Allowance
+from lazyds.model.column import SLAB_BYTES, Allowance, Array, Column
 from lazyds.model.draws import Seeds
 from lazyds.model.runs import Rows
 from lazyds.model.table import Table
 from lazyds.threads import cached_property, read_ahead
+from lazyds.torch.recycling import Recycler
 from lazyds.torch.stream.order import KEPT_SHARE, EpochOrder, sample_bytes
 from lazyds.torch.stream.position import RankShard
 from lazyds.views.selection import select_rows
@@ -144,9 +146,13 @@ class EpochReader:
         length = blocks.rows * blocks.per_window
         slab = min(SLAB_BYTES, length * self._sample_bytes // (4 * _WINDOW_READERS))
         table = _keeping(self.table, Allowance(int(self.epoch.sampling.budget * KEPT_SHARE)))
+        recyclers: defaultdict[str, Recycler] = defaultdict(Recycler)
+
+        def empty(name: str, column: Column) -> Array:
+            return recyclers[name].empty(column.shape, column.dtype)
 
         def load(rows: Rows) -> Table:
-            return load_table(select_rows(table, rows), readers, slab_bytes=slab)
+            return load_table(select_rows(table, rows), readers, slab_bytes=slab, empty=empty)
 
         for begin, end in self.epoch.windows(share.start):
             first = share.rows_before(begin)
