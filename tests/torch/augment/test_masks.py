@@ -39,6 +39,12 @@ PIXELS = painted(IDS)
 YX, YXC = ("sample", "y", "x"), ("sample", "y", "x", "channel")
 
 
+@pytest.fixture(autouse=True)
+def same_draws():
+    """`MapDataset` draws from torch's generator, and a rare crop blends more pixels than most."""
+    torch.manual_seed(0)
+
+
 def arrays(**more):
     return xr.Dataset({"image": (YXC, PIXELS), "mask": (YX, IDS), **more})
 
