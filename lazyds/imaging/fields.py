@@ -83,6 +83,11 @@ def find_image(table: Table, key: str | None = None, *, or_frames: bool = False)
     masks = [name for name, field in table.fields.items() if is_mask(field)]
     if masks and (key in masks if key else not found):
         remedy += f" {masks} count as masks, by masks= or by their attr 'is_mask' or 'encoded'."
+    if masks and or_frames and key not in masks and (key or not found):
+        remedy += (
+            " To crop and flip other numbers with a mask, name them in masks=, and give them and "
+            "the mask one list: augment={name: steps, ...}."
+        )
     if not found or key:
         remedy += " If a key holds image files, such as JPEGs, name it in the source's images=."
     raise DatasetError(f"{problem}: that takes encoded files or uint8 pixels. {remedy}")

@@ -126,7 +126,7 @@ def marked_pixel_dims(field: Field) -> list[str]:
 
 
 def pixel_axes(field: Field, image_dims: Mapping[str, int]) -> tuple[int, int]:
-    """Where an array of masks has its y and x: by their names, else last, or before channels."""
+    """Where an array has its y and x: by their names, else last, or before channels."""
     dims, shape = field.dims, field.column.shape
     for names in (marked_pixel_dims(field), list(image_dims), ["y", "x"]):
         if names and set(names) <= set(dims[1:]):
@@ -134,7 +134,9 @@ def pixel_axes(field: Field, image_dims: Mapping[str, int]) -> tuple[int, int]:
     if size := tuple(image_dims.values()):
         ends_in_channels = shape[-2:] != size and shape[-3:-1] == size
     else:
-        ends_in_channels = shape[-1] <= 4 < shape[-3]
+        # A last axis that is this short beside both of the others holds bands, not columns.
+        side = min(shape[-3:-1]) if dims[-3:-2] != ("channel",) else 0
+        ends_in_channels = shape[-1] < min(side, 5) or 2 * shape[-1] < side
     return (-3, -2) if len(dims) > 3 and (ends_in_channels or dims[-1] == "channel") else (-2, -1)
 
 

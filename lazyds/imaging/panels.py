@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from lazyds.errors import DatasetError
 from lazyds.imaging.fields import layout_of
 from lazyds.imaging.frame_files import holds_frame_files
-from lazyds.imaging.mask_fields import find_masks
+from lazyds.imaging.mask_fields import find_masks, pixel_axes
 from lazyds.model.runs import Rows
 from lazyds.model.table import SAMPLE, Field, Table
 
@@ -102,8 +102,9 @@ class PanelReader:
         step = axes.pop(0) if has_steps else None
         channel = None
         if len(axes) == 3:
-            is_last = dims[-1] == "channel" or shape[-1] < min(shape[-3], shape[-2], 5)
-            channel = axes.pop(-1 if is_last and dims[-3] != "channel" else 0)
+            plane = {field.dims[axis] for axis in pixel_axes(field, {})}
+            channel = next(axis for axis in axes if dims[axis] not in plane)
+            axes.remove(channel)
         self._order = [axis for axis in (channel, step, *axes) if axis is not None]
         self._shape = [1 if axis is None else shape[axis] for axis in (channel, step, *axes)]
         self.size = tuple(self._shape[2:])

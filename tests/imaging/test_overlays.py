@@ -90,3 +90,15 @@ def test_a_masks_name_stays_text():
     figure = lazyds.show(ds, [0], masks=[r"$\nope$"])
     figure.savefig(io.BytesIO(), format="png")
     assert figure.legends[0].get_title().get_text() == r"$\nope$"
+
+
+@pytest.mark.parametrize(
+    ("dims", "shape"),
+    [("abc", (32, 48, 13)), ("abc", (13, 32, 48)), ("yxc", (32, 48, 17)), ("ycx", (32, 2, 48))],
+)
+def test_each_band_is_a_panel_under_the_mask(dims, shape):
+    bands = ("sample", *dims), np.zeros((1, *shape), "u2")
+    figure = lazyds.show(
+        xr.Dataset({"bands": bands, "seg": (("sample", "i", "j"), IDS[:1])}), masks=["seg"]
+    )
+    np.testing.assert_array_equal(overlaid(figure), [IDS[0]] * min(shape))

@@ -15,6 +15,7 @@ from lazyds.model.runs import Rows
 from lazyds.progress import printable
 from lazyds.sources.archives.members import MemberIndex
 from lazyds.sources.archives.zip_reading import BadMemberError
+from lazyds.sources.samples.contents import is_npy
 from lazyds.sources.samples.files import named_files
 
 _PROBED_SAMPLES = 32
@@ -71,11 +72,11 @@ def probe_orientation(index: MemberIndex, masks: Rows, images: Sequence[Rows]) -
                 next(checked_masks(index, masks[row : row + 1], own, None))
 
 
-def pixel_axis(index: MemberIndex, image: Rows, shape: Sequence[int]) -> int | None:
-    """Where an array of `shape` has y and then x, if it has the proportions of this one image."""
+def pixel_axis(index: MemberIndex, picture: Rows, shape: Sequence[int]) -> int | None:
+    """Where an array of `shape` has y and then x, if it has this image's or mask's proportions."""
     with suppress(BadImageError, BadMemberError):
-        (data,) = index.each(image)
-        (width, height), _ = size_and_turn(data)
+        (data,) = index.each(picture)
+        width, height = decode_mask(data).shape[::-1] if is_npy(data) else size_and_turn(data)[0]
         sides = list(enumerate(itertools.pairwise(shape)))[::-1]
         equal = [axis for axis, each in sides if each in ((height, width), (width, height))]
         scaled = [a for a, (y, x) in sides if y * width == x * height and min(y, x) > _MOST_COLUMNS]

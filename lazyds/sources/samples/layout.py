@@ -64,9 +64,10 @@ def save_layout(
         options.exif_orientation,
     )
     images = [survey.members[:, each] for each in images_of_masks(kinds)]
-    for masks, kind in zip(survey.members.T, kinds.values(), strict=True):
-        if kind == "mask" and options.exif_orientation is None:
-            probe_orientation(index, masks, images)
+    masks = [survey.members[:, at] for at, kind in enumerate(kinds.values()) if kind == "mask"]
+    if options.exif_orientation is None:
+        for each in masks:
+            probe_orientation(index, each, images)
     if workspace.per_file:
         findings = findings_apart(workspace, survey)
     else:
@@ -93,10 +94,9 @@ def save_layout(
         elif kind == "array":
             form, counts = _common_form(found, index, members, name)
             facts |= {"shape": form.shape, "dtype": "T" if form.dtype == TEXT else form.dtype.str}
-            if images and form.dtype.kind in "biuf" and len(found[0].shape) > 1:
-                facts["pixel_axis"] = pixel_axis(
-                    index, np.delete(images[0], bad)[:1], found[0].shape
-                )
+            if (images or masks) and form.dtype.kind in "biuf" and len(found[0].shape) > 1:
+                picture = np.delete((images or masks)[0], bad)[:1]
+                facts["pixel_axis"] = pixel_axis(index, picture, found[0].shape)
         elif kind == "mask" and options.is_sized:
             facts["dtype"] = np.result_type(*set(found)).name
         elif kind == "bytes" or (kind != "text" and not options.is_sized):

@@ -1,7 +1,7 @@
 """From stored masks to tensors of ids, moved as their images are and changed in no other way."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -31,16 +31,18 @@ class MaskPipeline:
         self.reader, self.geometry, self.images = reader, geometry, images
 
     def __call__(
-        self, batch: Batch, seeds: Seeds, describe: Describe, sizes: Mapping[str, Sizes]
+        self, batch: Batch, seeds: Seeds, describe: Describe, sizes: dict[str, Sizes]
     ) -> Any:
         """One tensor with the dimensions that are stored, or a list if sizes differ.
 
         Args:
-            sizes: Those of the batch's images by variable, before they were cropped.
+            sizes: Those of the batch's images by variable, before they were cropped. It gets
+                those of these masks.
         """
         name, masks = self.reader.name, self.reader.read(batch, describe)
         images = {image: sizes[image] for image in self.images if image in sizes}
-        check_sizes(name, sizes_of(masks, len(seeds)), images, describe)
+        sizes[name] = sizes_of(masks, len(seeds))
+        check_sizes(name, sizes[name], images, describe)
         draws = self.geometry.draws(seeds)
         if isinstance(masks, np.ndarray):
             # A ragged variable has any number of masks for a sample, as of its objects.

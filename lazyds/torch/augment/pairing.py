@@ -35,11 +35,14 @@ def mask_pipelines(table: Table, steps: Steps) -> dict[str, MaskPipeline]:
     images = [name for name, each in table.fields.items() if layout_of(frame_of(each) or each)]
     moves = {name: Geometry(steps.get(name, ())).steps for name in images}
     moved = [name for name in images if moves[name]]
-    pipelines = {}
+    pipelines: dict[str, MaskPipeline] = {}
     for name in masks:
         if name in steps:
             geometry = Geometry(steps[name])
             partners = [each for each in moved if moves[each] == geometry.steps]
+            if geometry.steps and not partners:
+                # Without an image, arrays that move alike must fit the first of them.
+                partners = [n for n, p in pipelines.items() if p.geometry.steps == geometry.steps]
         elif len({moves[each] for each in moved}) > 1:
             raise DatasetError(
                 f"{moved} are cropped or flipped in different ways, so the mask {name!r} cannot "

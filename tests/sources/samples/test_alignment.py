@@ -101,3 +101,33 @@ def test_a_depth_png_is_not_cut_to_eight_bits_in_silence(tmp_path):
     path = write_tar(tmp_path / "a.tar", {"0.png": saved(Image.new("I;16", (4, 4), 999))})
     with pytest.warns(lazyds.LazydsWarning, match="depth map"):
         lazyds.open(lazyds.Samples(path, {"depth": "*.png"}))
+
+
+def bands_and_mask(folder, bands, axis, mask_file=palette_png, step=1):
+    ids = np.random.default_rng(0).integers(0, 9, (32, 40), np.uint8)
+    values = np.stack([ids + np.uint16(100 * band) for band in range(bands)], axis)
+    files = {"0.npy": npy(values), "0.seg": mask_file(ids[::step, ::step])}
+    fields = {"bands": "*.npy", "mask": "*.seg"}
+    return lazyds.open(lazyds.Samples(write_tar(folder / "a.tar", files), fields, kinds=MASK))
+
+
+@pytest.mark.parametrize(
+    ("bands", "axis", "mask_file"),
+    [(13, -1, palette_png), (13, 0, palette_png), (50, -1, palette_png), (50, -1, npy)],
+)
+def test_bands_without_an_image_move_with_their_mask(tmp_path, bands, axis, mask_file):
+    adapters = pytest.importorskip("lazyds.torch")
+    ds = bands_and_mask(tmp_path, bands, axis, mask_file)
+    steps = [adapters.RandomResizedCrop(16), adapters.Flip(1)]
+    with pytest.raises(lazyds.DatasetError, match=r"name them in masks=.*augment=\{"):
+        adapters.MapDataset(ds, augment=steps)
+    item = adapters.MapDataset(ds, augment={"bands": steps, "mask": steps}, masks=["bands"])[0]
+    expected = [item["mask"].numpy() + np.uint16(100 * band) for band in range(bands)]
+    np.testing.assert_array_equal(item["bands"].numpy(), np.stack(expected, axis), strict=True)
+
+
+def test_bands_and_a_mask_of_unequal_size_do_not_move_together(tmp_path):
+    adapters = pytest.importorskip("lazyds.torch")
+    ds, steps = bands_and_mask(tmp_path, 13, -1, step=2), [adapters.PadCrop(16)]
+    with pytest.raises(lazyds.DatasetError, match=r"'mask' is 20x16.*'bands' is 40x32"):
+        adapters.MapDataset(ds, augment={"bands": steps, "mask": steps}, masks=["bands"])[0]
