@@ -76,6 +76,13 @@ def test_a_bare_url_gives_what_the_file_does(tmp_path, cache_dir, server, name):
     assert not (cache_dir / "stages/download").exists()
 
 
+def test_the_xarray_backend_takes_the_option(tmp_path, cache_dir, server):
+    write_arrays(tmp_path / "a")
+    ds = xr.open_dataset(server.url("a"), engine="lazyds", download=False, decode_cf=False)
+    assert np.array_equal(ds["plain"], noise(0, 12, 50))
+    assert not (cache_dir / "stages/download").exists()
+
+
 @each_file
 def test_an_fsspec_store(tmp_path, name):
     WRITERS[name](tmp_path / name)
