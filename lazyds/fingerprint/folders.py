@@ -1,5 +1,6 @@
 """The folders and patterns that a computation names, which count if it reads files."""
 
+import functools
 import glob
 import logging
 import os
@@ -9,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 from lazyds.digests import digest_json
 from lazyds.storage.local import Stamp
 from lazyds.storage.stages import MARKER
+from lazyds.storage.stamping import stamper_for
 
 MOST_FILES = 100_000
 _READER = re.compile(
@@ -48,14 +50,14 @@ def listing_digest(text: str) -> str | None:
     text = os.path.expanduser(text.partition("{")[0])
     is_pattern = "*" in text and not os.path.exists(text)
     stamps: dict[str, Stamp] = {}
-    logs = log_files()
+    logs, stamper = log_files(), functools.cache(stamper_for)
     log_names = set(map(os.path.basename, logs))
     for path in _files(glob.iglob(text, recursive=True) if is_pattern else [text]):
         if len(stamps) == MOST_FILES:
             raise OverflowError
         is_log = os.path.basename(path) in log_names and os.path.realpath(path) in logs
         if os.path.exists(path) and not is_log:
-            stamps[path] = Stamp.of(os.stat(path))
+            stamps[path] = stamper(os.path.dirname(path))(os.stat(path))
     if not stamps:
         return None
     max(stamps.values(), key=lambda stamp: stamp.ctime_ns).settle()

@@ -20,6 +20,7 @@ from lazyds.fingerprint.foreign.etags import blocking, object_versions
 from lazyds.progress import progress
 from lazyds.storage.local import LocalFile, Stamp
 from lazyds.storage.stages import stage_folder, working_in
+from lazyds.storage.stamping import stamper_for
 from lazyds.storage.store import write
 from lazyds.storage.urls import redact
 from lazyds.threads import usable_cores
@@ -125,10 +126,10 @@ class LocalChunks(StoreChunks):
             self._is_saved = True
 
     def _states_of(self, names: set[str], among: int) -> dict[str, Any]:
-        stamps = {}
+        stamps, stamp_of = {}, stamper_for(self.location)
         for name in names:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                stamps[name] = Stamp.of(os.stat(f"{self.location}/{name}"))
+                stamps[name] = stamp_of(os.stat(f"{self.location}/{name}"))
         return stamps
 
     def _digests(self, states: dict[str, Stamp]) -> dict[str, tuple[int, str]]:
@@ -139,8 +140,8 @@ class LocalChunks(StoreChunks):
             return None
 
         def hashed(name: str) -> str:
-            path = f"{self.location}/{name}"
-            with LocalFile(path, path, states[name]).open() as handle:
+            # If it changed since `states`, `changed` says so, and its old stamp never comes back.
+            with LocalFile.at(f"{self.location}/{name}").open() as handle:
                 return hashlib.file_digest(handle, xxhash.xxh3_128).hexdigest()
 
         if new := [name for name in states if not saved(name)]:

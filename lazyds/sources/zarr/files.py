@@ -6,7 +6,7 @@ import os
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
@@ -15,7 +15,9 @@ import xxhash
 from lazyds.errors import MissingFileError, SourceError
 from lazyds.storage.checksums import BLOCK_BYTES
 from lazyds.storage.local import LocalFile, Stamp
+from lazyds.storage.stamping import stamper_for
 from lazyds.storage.store import LocalStore
+from lazyds.threads import cached_property
 
 # The files that describe a node, in the order in which zarr-python prefers them.
 NODE_FILES = ("zarr.json", ".zarray", ".zgroup")
@@ -92,9 +94,13 @@ class FolderFiles:
                 digest.update(block)
         return digest.hexdigest()
 
+    @cached_property
+    def _stamp_of(self) -> Callable[[os.stat_result], Stamp]:
+        return stamper_for(self.label)
+
     def _stamp(self, name: str) -> Stamp | None:
         with self._unless_absent(name) as path:
-            return Stamp.of(os.stat(path))
+            return self._stamp_of(os.stat(path))
         return None
 
     @contextlib.contextmanager

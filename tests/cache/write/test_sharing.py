@@ -12,7 +12,9 @@ import pytest
 import xarray as xr
 
 import lazyds
+from lazyds.cache.write.tasks import BuildGraph
 from lazyds.cli import main
+from lazyds.fingerprint.folders import listing_digest
 from lazyds.storage.store import LocalStore
 from tests.cache.write.test_crashes import count_writes
 from tests.making import (
@@ -150,6 +152,25 @@ def test_a_child_outlives_its_parent_even_under_a_reader(parent):
     for each in (child, lazyds.open(where(child)), xr.open_zarr(where(child))):
         assert_right(each)
     lazyds.verify(child)
+
+
+def test_a_link_is_no_change_to_those_who_read_the_parent_as_files(parent, tmp_path, monkeypatch):
+    path, elsewhere = parent.encoding["source"], tmp_path / "elsewhere"
+    store = lazyds.open(lazyds.Zarr(path))
+    lazyds.materialize(store, cache_dir=elsewhere)
+    listed, write = listing_digest(path), BuildGraph.write
+
+    def link_meanwhile(*args):
+        monkeypatch.setattr(BuildGraph, "write", write)
+        extended(parent)
+        return write(*args)
+
+    monkeypatch.setattr(BuildGraph, "write", link_meanwhile)
+    lazyds.materialize(xr.open_zarr(path), cache_dir=elsewhere)
+    assert shard_files(parent, "x")[0].stat().st_nlink == 2
+    assert store.x.equals(parent.x) and listing_digest(path) == listed
+    flip_byte(shard_files(parent, "x")[0], 0)
+    assert listing_digest(path) != listed
 
 
 def test_a_file_system_without_hard_links_gets_copies(parent, monkeypatch):
