@@ -19,7 +19,7 @@ _HEADING = re.compile(
     re.IGNORECASE,
 )
 # A comma and a space may be part of one name, as in "tench, Tinca tinca".
-_LIST_MARK = re.compile(r"[;|]|,\S|^\[.*,")
+_LIST_MARK = re.compile(r"[;|\n]|,\S|^\[.*,")
 _IF_RIGHT = "If these classes are right, list them in class_map=."
 
 
@@ -71,13 +71,13 @@ def _several(names: list[str]) -> Iterator[str]:
 def _lookalikes(names: list[str]) -> Iterator[str]:
     alike: dict[str, list[str]] = {}
     for name in names:
-        letters = unicodedata.normalize("NFKC", name).casefold()
+        letters = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
         seen = "".join(each for each in letters if each.isprintable() and not each.isspace())
         alike.setdefault(seen, []).append(name)
     if groups := [group for group in alike.values() if len(group) > 1]:
         yield (
-            f"has classes that differ only in case or in spaces, such as {ascii(groups[0])[:200]}, "
-            "and each has its own number. Spell them one way."
+            "has classes that differ only in a full stop, in case or in spaces, such as "
+            f"{ascii(groups[0])[:200]}, and each has its own number. Spell them one way."
         )
 
 

@@ -7,6 +7,7 @@ import os
 import re
 import reprlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import compress
 from typing import Any, TypeAlias
 
 from lazyds.errors import SourceError
@@ -21,7 +22,10 @@ from lazyds.storage.local import LocalFile
 from lazyds.storage.urls import PathLike, is_url
 
 ClassMap: TypeAlias = Mapping[str, int] | Mapping[int, int] | Sequence[str] | PathLike
-_NUMBERED_ROW = re.compile(r"\d+[\t;,|].+|.+[\t;,|]\d+")
+_SEPARATORS = "\t;,|: "
+# What stands round the numbered names in a YAML file.
+_SETTING = re.compile(r"#|[a-z_]+:")
+_NUMBERED_ROW = re.compile(r"\d+[\t;,|:].+|.+[\t;,|:] *\d+")
 
 
 def _is_name(value: object) -> bool:
@@ -97,36 +101,42 @@ def fit_class_map(class_map: dict[str, int], classes: Collection[str]) -> dict[s
     wanted = set(map(comparable, classes))
     if not wanted.isdisjoint(map(comparable, class_map)):
         return class_map
-    for separator in "\t;,| ":
+    for separator in _SEPARATORS:
         try:
             rows = [[*_cells(line, separator), "", ""] for line in class_map]
         except csv.Error:
             continue
         for column in (0, 1):
             names = [comparable(row[column]) for row in rows]
-            found = _with_numbers(names, [row[1 - column] for row in rows], class_map.values())
+            beside = [row[1 - column] for row in rows]
+            if any(whole_number(cell) is not None for cell in compress(beside, names)):
+                found = _by_number(names, beside)
+                # What was passed over as a title must not be a class.
+                fits = set() < wanted.intersection(names) <= set(found)
+            else:
+                # Without numbers, a few first words that are classes may be so by chance.
+                found = _by_place(names, beside, class_map.values())
+                fits = wanted <= set(found) or set(found) <= wanted
             # A column of numbers could be the classes' names or their labels.
-            has_names = None in map(whole_number, list(found)[1:])
-            if has_names and (wanted <= set(found) or set(found) <= wanted):
+            if fits and None in map(whole_number, list(found)[1:]):
                 return found
     return class_map
 
 
-def _with_numbers(names: list[str], beside: list[str], places: Iterable[int]) -> dict[str, int]:
-    """Each name with the number beside it, or with its place if none has one."""
-    numbers = [
-        whole_number(cell) if name else None for name, cell in zip(names, beside, strict=True)
-    ]
-    first = next((at for at, number in enumerate(numbers) if number is not None), None)
-    if first is None:
-        pairs = list(zip(places, names, strict=True)) if all(beside) and all(names) else []
-    else:
-        # Titles and headings come before the first number.
-        rows = [(n, name) for n, name in zip(numbers[first:], names[first:], strict=True) if name]
-        pairs = [(number, name) for number, name in rows if number is not None]
-        pairs = pairs if len(pairs) == len(rows) else []
-    found = {name: number for number, name in sorted(pairs)}
+def _by_number(names: list[str], beside: list[str]) -> dict[str, int]:
+    """Each name that has a number beside it, as no title has. Nothing, if one repeats."""
+    rows = zip(map(whole_number, beside), names, strict=True)
+    pairs = sorted((number, name) for number, name in rows if name and number is not None)
+    found = {name: number for number, name in pairs}
     return found if len(found) == len(pairs) else {}
+
+
+def _by_place(names: list[str], beside: list[str], places: Iterable[int]) -> dict[str, int]:
+    """Each name with its place. Nothing, if one repeats or the lines differ in form."""
+    rows = [row for row in zip(names, beside, places, strict=True) if any(row[:2])]
+    found = {name: place for name, _, place in rows if name}
+    are_alike = len({bool(cell) for _, cell, _ in rows}) == 1
+    return found if are_alike and len(found) == len(rows) else {}
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -156,7 +166,14 @@ def _by_name(found: Mapping[Any, Any], label: str, report: Report) -> Mapping[An
 def _lines(text: str, label: str, report: Report) -> list[str]:
     # DOS editors end a file with Ctrl-Z.
     lines = [line.strip() for line in io.StringIO(text.rstrip("\x1a").rstrip(), newline=None)]
-    if "" in lines and not _NUMBERED_ROW.fullmatch(lines[-1]):
+    # A spreadsheet saves an empty row as bare separators.
+    filled = [line if line.strip(_SEPARATORS) else "" for line in lines]
+    # In a table with its own numbers, empty rows shift nothing.
+    numbered = sum(map(bool, map(_NUMBERED_ROW.fullmatch, filled)))
+    rows = [line for line in filled if line and not _SETTING.match(line)]
+    if 2 * numbered >= max(3, len(rows)):
+        return filled
+    if "" in lines:
         report.note(
             f"Line {lines.index('') + 1} of {printable(label)} is blank, and takes up a class "
             "number as in timm. Delete it if the classes after it should move up."

@@ -147,7 +147,8 @@ def _split(lines: Sequence[str], separator: str) -> list[list[str]]:
         if any(_NUMBERS_AT_END.search(cell) for pair in pairs for cell in pair[1:]):
             return [[name, *"".join(rest).split()] for name, *rest in pairs]
         return pairs
-    rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    # Without its line break, a quoted cell of two labels would read as one word.
+    rows = csv.reader((f"{line}\n" for line in lines), delimiter=separator, skipinitialspace=True)
     return [[cell.strip() for cell in row] for row in rows]
 
 
@@ -201,6 +202,8 @@ def _table(lines: Sequence[str], finder: NameFinder, label: str) -> list[tuple[s
 
 def _class_column(rows: list[list[str]], named: int, headings: list[str], label: str) -> int:
     others = {column for row in rows for column, cell in enumerate(row) if cell} - {named}
+    if not others:
+        raise SourceError(f"{label} has no class beside any image's name. Fill them in.")
     headed = {at for at, heading in enumerate(headings) if heading.lower() in _CLASS_HEADINGS}
     # pandas and R write their row numbers first, under no heading.
     unnumbered = others - {0} if headings[:1] == [""] else others

@@ -261,6 +261,11 @@ PUBLISHED_MAPS = {
     "number-first.txt": "1 cat\n0 owl\n2 café\n",
     "headed.csv": 'name;number\n"cat";1\nowl;0\ncafé;2\n',
     "titled.csv": "sep=,\nClasses,\n,\nname,number\nowl,0\n\ncat,1\ncafé,2\n",
+    "empty-rows.csv": "owl,0\n,\ncat,1\ncafé,2\n,\n,\n",
+    "empty-column.csv": "owl;\ncat;\ncafé;\n",
+    "quoted.csv": '"owl"\n"cat"\n"café"\n',
+    "colons.txt": "1: cat\n0: owl\n2: café\n",
+    "data.yaml": "train: a\n\nnc: 3\nnames:\n  0: owl\n  1: cat\n  2: café\n\n# Get it\nurl: x",
     "pandas.csv": ",class\n0,owl\n1,cat\n2,café\n",
 }
 
@@ -270,6 +275,29 @@ def test_published_class_maps(tmp_path, folders, name):
     ds = opened(folders, class_map=written(tmp_path, name, PUBLISHED_MAPS[name]))
     assert labels_of(ds) == [2, 1, 0]
     assert list(ds.attrs["class_to_index"].items()) == list(MAP.items())
+
+
+def test_a_class_table_may_lack_some_classes_and_have_others(tmp_path, folders):
+    path = written(tmp_path, "c.csv", "name,number\nowl,4\ncat,1\nelk,2\n")
+    with pytest.warns(lazyds.LazydsWarning, match="outside the class map: 'café'"):
+        assert labels_of(opened(folders, class_map=path)) == [1, 4]
+
+
+def test_a_class_without_its_number_is_not_taken_for_a_heading(tmp_path, folders):
+    with pytest.raises(lazyds.SourceError, match="the map has 'owl,n/a'"):
+        opened(folders, class_map=written(tmp_path, "c.csv", "owl,n/a\ncat,1\ncafé,2\n"))
+
+
+def test_a_label_table_whose_classes_are_all_empty(tmp_path, flat):
+    with pytest.raises(lazyds.SourceError, match="no class beside any"):
+        opened(flat, labels=written(tmp_path, "l.csv", "file,label\nv_1.JPEG,\n"))
+
+
+def test_labels_on_two_lines_of_a_cell_are_not_run_together(tmp_path):
+    path = write_tar(tmp_path / "t.tar", pictures(["a.png", "b.png"]))
+    table = written(tmp_path, "l.csv", 'a.png,"cat\ndog"\nb.png,owl\n')
+    with pytest.warns(lazyds.LazydsWarning, match="several labels"):
+        assert list(opened(path, labels=table).attrs["class_to_index"]) == ["cat\ndog", "owl"]
 
 
 def test_a_heading_in_a_class_list_is_told_on_each_hit(tmp_path, folders):
@@ -287,6 +315,7 @@ def test_a_heading_in_a_class_list_is_told_on_each_hit(tmp_path, folders):
         (["cat|dog", "owl", "owl"], "several labels"),
         (["Cat", "cat", "dog"], r"case or in spaces, such as \['.at', '.at'\]"),
         (["sea lion", "sea\xa0lion", "dog"], r"case or in spaces.*\\xa0"),
+        (["cat", "cat.", "dog"], "a full stop"),
         (["cat", "NA", "dog"], "'NA', which seems to stand for no label"),
     ],
 )
