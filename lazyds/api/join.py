@@ -58,7 +58,7 @@ def join(
     names = _keys(samples, key)
     raw = read_table(table, on)
     rows = match_rows(raw, on, names, skip=on_missing == "skip")
-    attrs = dict(samples.attrs)
+    raw, attrs = raw.without_keyless(on), dict(samples.attrs)
     if lost := int((rows < 0).sum()):
         samples, rows = select_rows(samples, np.flatnonzero(rows >= 0)), rows[rows >= 0]
         attrs["samples_without_row"] = attrs.get("samples_without_row", 0) + lost

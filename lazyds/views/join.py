@@ -27,9 +27,10 @@ def with_variables(
     taken, identifier = _names_in(table), _identifier(table if samples is None else samples)
     for name, values in variables.items():
         new = _table_of(name, values)
-        for runs in new.ragged.values() if identifier is not None else ():
+        if identifier is not None:
             # So that it is noticed if xarray later moves the samples away from these counts.
-            runs.count.provenance = (BESIDE, identifier, runs.count.provenance)
+            for runs in new.ragged.values():
+                runs.count.provenance = (BESIDE, identifier, runs.count.provenance)
         for clash in sorted((names := _names_in(new)) & taken):
             raise DatasetError(
                 f"The new variable {name!r} needs the name {clash!r}, which is taken. Rename one "

@@ -29,7 +29,16 @@ def read_delimited(text: str, label: str, on: str) -> RawTable:
     width = max(at for at, heading in enumerate(headings) if heading) + 1
     # Files that were put end to end repeat their headings.
     rows = [(line, cells) for line, cells in rows if cells != headings]
+    keys = headings.index(on)
     for line, cells in rows:
+        # A sample may be called as the heading is, but hardly the first, or beside other headings.
+        if on in cells[keys : keys + 1] and (
+            line == rows[0][0] or len({*cells} & {*headings} - {""}) > 1
+        ):
+            raise SourceError(
+                f"Lines {top + 1} and {line} of {label} both have the heading {on!r}, but differ. "
+                "Delete the one that is a title, or give all parts of the table the same columns."
+            )
         if any(cells[width:]):
             raise SourceError(
                 f"Line {line} of {label} has more cells than the {width} headings: "

@@ -1,5 +1,6 @@
 """Which row of a table belongs to each sample."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -30,7 +31,8 @@ def match_rows(raw: RawTable, on: str, names: Sequence[str], *, skip: bool) -> R
             if sample == AMBIGUOUS:
                 raise SourceError(
                     f"{some([keys[row]])} in {raw.place(row)} of {raw.label} fits several "
-                    f"samples. Write more of its name, as in {some(names[:1])}."
+                    f"samples. Write more of its name, as in {some(names[:1])}, or open only the "
+                    "folder that the table is for."
                 )
             if taken[sample]:
                 continue
@@ -49,7 +51,7 @@ def match_rows(raw: RawTable, on: str, names: Sequence[str], *, skip: bool) -> R
             f"{some([key for key in keys if key]) or 'nothing'}, and they are {some(names)}. "
             "Choose the column with on=, and the variable with key=."
         )
-    _report_missing(raw, on, keys, [names[at] for at in np.flatnonzero(found < 0)], skip)
+    _report_missing(raw, on, keys, list(itertools.compress(names, found < 0)), skip)
     return found
 
 

@@ -1,7 +1,7 @@
 """A table's cells as they were read, before any is given a type."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lazyds.errors import SourceError
@@ -43,6 +43,16 @@ class RawTable:
                 f"{printable(str(self.headings)[:600])}."
             )
         return found[0]
+
+    def without_keyless(self, on: str) -> "RawTable":
+        """With no text in the rows that lack a key, such as one of units, to decide a type."""
+        if not self.separator or all(keys := self.cells(on)):
+            return self
+        columns = [
+            (heading, [cell if key else "" for key, cell in zip(keys, cells, strict=True)])
+            for heading, cells in self.columns
+        ]
+        return replace(self, columns=columns)
 
     def place(self, row: int) -> str:
         """Where a row is, for a message."""

@@ -1,6 +1,7 @@
 """From a DataFrame, or a file of any format, to a `RawTable`."""
 
 import io
+import json
 import os
 import re
 
@@ -49,6 +50,11 @@ def read_json_rows(file: LocalFile) -> RawTable:
     text = read_text(file).rstrip("\x1a")
     if text.lstrip().startswith("["):
         unit, rows = "entry", dict(enumerate(parse_json(text, file.label)))
+    elif _is_one_object(text):
+        raise SourceError(
+            f"{file.label} is one JSON object, and no list of rows. Make a DataFrame of it with a "
+            "row for each sample, and pass that to lazyds.join."
+        )
     else:
         lines = enumerate(io.StringIO(text, newline=None), 1)
         unit, rows = (
@@ -70,6 +76,14 @@ def read_json_rows(file: LocalFile) -> RawTable:
     headings = dict.fromkeys(heading for row in rows.values() for heading in row)
     columns = [(heading, [row.get(heading) for row in rows.values()]) for heading in headings]
     return RawTable(file.label, columns, list(rows), unit)
+
+
+def _is_one_object(text: str) -> bool:
+    """Whether JSON is one object over several lines, as COCO's annotations may be."""
+    try:
+        return "\n" in text.strip() and isinstance(json.loads(text), dict)
+    except (ValueError, RecursionError):
+        return False
 
 
 def _read_parquet(file: LocalFile) -> pd.DataFrame:

@@ -62,7 +62,9 @@ class _Cells:
     def variables(self, rows: Rows) -> Iterator[tuple[str, Values]]:
         kind = self._kind()
         if kind == "an object":
-            objects = [{} if is_blank(each) else each for each in self.values]
+            objects: list[Mapping[Any, Any]] = [
+                {} if is_blank(each) else each for each in self.values
+            ]
             for key in dict.fromkeys(itertools.chain.from_iterable(objects)):
                 values = [each.get(key) for each in objects]
                 yield from self._inner(name=f"{self.name}_{key}", values=values).variables(rows)
@@ -92,13 +94,14 @@ class _Cells:
             kinds.setdefault(kind, at)
         if len(kinds) > 1:
             (one, first), (other, at) = list(kinds.items())[:2]
-            found = f"{other}, but {one} in {self.raw.place(self.owners[first])}"
+            place = self.raw.place(self.owners[first])
+            found = f"{other}, but {one} in {place}, {self._shown(first)}"
             raise self._refusal(at, found, "Give all its cells one type")
         return next(iter(kinds), None)
 
     def _items(self) -> tuple["_Cells", Rows]:
         """The items of all the lists end to end, and how many each list has."""
-        lists = [() if is_blank(each) else each for each in self.values]
+        lists: list[Any] = [() if is_blank(each) else each for each in self.values]
         try:
             counts = np.fromiter(map(len, lists), np.int64, len(lists))
         except TypeError:
@@ -170,11 +173,14 @@ class _Cells:
                 f"{outcome}. Fill them in, or delete the rows and pass on_missing='skip'."
             )
 
-    def _refusal(self, at: int, found: str, remedy: str) -> SourceError:
+    def _shown(self, at: int) -> str:
         value = next(itertools.islice(self.values, at, None))
-        shown = "a value" if isinstance(value, int) and abs(value) > 1e99 else reprlib.repr(value)
+        is_huge = isinstance(value, int) and abs(value) > 1e99
+        return "a value" if is_huge else printable(reprlib.repr(value))
+
+    def _refusal(self, at: int, found: str, remedy: str) -> SourceError:
         return SourceError(
-            f"{self.raw.label} has {printable(shown)} for {self.name!r} in "
+            f"{self.raw.label} has {self._shown(at)} for {self.name!r} in "
             f"{self.raw.place(self.owners[at])}, which is {found}. {remedy}, or leave the "
             "column out with columns=."
         )

@@ -126,6 +126,23 @@ def test_empty_cells_are_reported(file, cell, blank, wanted):
         assert str(joined(file(f"id,v\n007,{cell}\n010,{blank}\n")).v.values.tolist()) == wanted
 
 
+def test_a_row_of_units_is_refused_or_left_out(file):
+    table = file(CLEAN.replace("\n", "\n,years,m,\n", 1))
+    with pytest.raises(lazyds.SourceError, match="no 'id' in 1 row, first in line 2"):
+        joined(table)
+    with pytest.warns(lazyds.LazydsWarning, match="no 'id' in 1 row"):
+        assert values_of(joined(table, on_missing="skip")) == WANTED
+
+
+def test_a_sample_may_be_called_as_the_heading_is(file):
+    assert joined(file("id,v\nego,1\nid,2\n"), ["id", "ego"]).v.values.tolist() == [2, 1]
+
+
+def test_one_json_object_is_not_called_invalid(file):
+    with pytest.raises(lazyds.SourceError, match="one JSON object, and no list of rows"):
+        joined(file(json.dumps({"annotations": ROWS}, indent=2), "coco.json"))
+
+
 def test_the_closest_key_wins(file):
     table = file("id,v\nval/1.jpg,1\n1.jpg,2\n7,3\n007,4\n")
     assert joined(table, ["1.jpg", "007.jpg"]).v.values.tolist() == [2, 4]
@@ -153,6 +170,8 @@ def test_the_closest_key_wins(file):
         ('id,v\n007,"open\n010,b\n', "Line 2 .* quotes"),
         ("id,v,v\n007,1,2\n010,3,4\n", "2 columns named 'v'"),
         ("id,v\n007,1\n010,2\n007.jpg,1\n", "twice, in line 2 and line 4"),
+        ("id,survey 3\n\nid,v\n007,a\n010,b\n", "Lines 1 and 3 .* title"),
+        ("id,v,w\n007,a,b\nid,w,v\n010,b,a\n", "Lines 1 and 3 .* the same columns"),
         ("id,sample\n007,1\n010,2\n", "name is taken"),
         ("id,v\n007,é\n".encode("cp1252"), r"not UTF-8 text \(line 2\)"),
         (b"PK\x03\x04", "workbook"),
@@ -166,7 +185,7 @@ def test_bad_tables(file, content, message):
 @pytest.mark.parametrize(
     ("one", "other", "message"),
     [
-        ("1", '"2"', "'2' for 'v' in line 2, which is text, but a number in line 1"),
+        ("1", '"2"', "'2' for 'v' in line 2, which is text, but a number in line 1, 1"),
         ("[1]", "2", "a number, but a list"),
         ("[[1, 2]]", "[[1, 2], [3]]", "line 2, which is an inner list of 1, but one of 2"),
         ("-1", str(2**63), "over 63 bits"),
