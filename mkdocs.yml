@@ -31,10 +31,12 @@ plugins:
         python:
           paths: [.]
           options:
+            extensions: [docs/tools/signatures.py]
             heading_level: 2
             show_root_heading: true
             show_root_full_path: false
             show_source: false
+            show_labels: false
             separate_signature: true
             show_signature_annotations: true
             line_length: 80

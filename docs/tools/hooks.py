@@ -1,12 +1,14 @@
 """What the site has besides docs/: the README, the notebooks, and pages from the docstrings."""
 
 import json
+import logging
 import re
 from pathlib import Path
 
 import griffe
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
+from mkdocs.structure.pages import Page
 from pygments.formatters import HtmlFormatter
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -32,9 +34,12 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
         made[f"notebooks/{path.stem}.md"] = notebook_page(path)
     # The source is parsed and not imported, so the site builds without torch.
     package = griffe.load("lazyds", search_paths=[ROOT])
+    overview = (ROOT / "docs/api.md").read_text("utf-8")
     for name in MODULES:
-        exports = package.modules_collection[name].exports
-        sections = (f"::: {name}.{each}" for each in sorted(map(str, exports), key=str.lower))
+        exports = map(str, package.modules_collection[name].exports)
+        # The overview's tables have the most used names first, and the errors last.
+        ordered = sorted(exports, key=lambda each: overview.find(f"`{each}`"))
+        sections = (f"::: {name}.{each}" for each in ordered)
         made[f"reference/{name}.md"] = "\n\n".join([f"# {name}", *sections])
     for name, content in made.items():
         files.append(File.generated(config, name, content=content))
@@ -45,6 +50,16 @@ def on_page_markdown(markdown: str, **_: object) -> str:
     for old, new in MOVED.items():
         markdown = re.sub(rf"\]\({old}", f"]({new}", markdown)
     return markdown
+
+
+def on_page_content(html: str, page: Page, **_: object) -> None:
+    """Fail the build if the parser has missed a signature, which it would leave out in silence."""
+    if page.file.src_uri.startswith("reference/"):
+        pinned = (ROOT / "tests/signatures.txt").read_text()
+        wanted = re.findall(rf"^({re.escape(page.file.name)}\.\w+)\(", pinned, re.MULTILINE)
+        signed = r'href="#([\w.]+)"[^>]*>[^<]*</a></h2>\s*<div class="doc-signature'
+        for name in set(wanted) - set(re.findall(signed, html)):
+            logging.getLogger("mkdocs").warning("The reference has no signature for %s.", name)
 
 
 def notebook_page(path: Path) -> str:
