@@ -9,8 +9,10 @@ import io
 import json
 import pickle
 import re
+import shutil
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -81,6 +83,7 @@ def write_samples():
     for folder, files in (("images", images), ("masks", masks)):
         write({f"streets/{folder}/{name}": content for name, content in files.items()})
         write_zip(Path(f"{folder}.zip"), files)
+    write({f"streets/boxes/{n}.npy": written(np.save, np.ones((n, 4))) for n in SIX})
     write(shards("seg", {"jpg": JPEG, "seg.png": MASK, "npy": written(np.save, np.ones((9, 12)))}))
     fields = {"input.jpg": JPEG, "output.cls": b"7"}
     write({"named.tar": tar_bytes({f"{n}.{end}": fields[end] for n in SIX for end in fields})})
@@ -109,12 +112,16 @@ def write_arrays():
     sparse = {"data": np.ones(12), "indices": [0, 3] * 6, "indptr": range(0, 13, 2)}
     sparse |= {"shape": [4, 6], "barcodes": np.array([b"ACGT"] * 6)}
     write_h5("counts.h5", **{f"matrix/{name}": each for name, each in sparse.items()})
+    write_h5("cells.h5ad", **{f"X/{name}": sparse[name] for name in ("data", "indices", "indptr")})
+    with h5py.File("cells.h5ad", "a") as file:
+        file["X"].attrs.update({"encoding-type": "csr_matrix", "shape": [6, 4]})
     for n in SIX:
         write_h5(f"scan-{n}.h5", scan=np.ones((8, 8)), age=n)
         np.save(f"patch-{n}.npy", np.ones((8, 8)))
     days = xr.date_range("2020", periods=6)
     weather = xr.Dataset({"t2m": (("time", "lat"), np.full((6, 4), 280.0))}, {"time": days})
     weather.to_zarr("weather.zarr", zarr_format=2)
+    shutil.make_archive("weather.zarr", "zip", "weather.zarr")
     weather.to_netcdf("old.nc", engine="scipy")
     for n in range(2):
         write_h5(f"part-{n}.h5", x=np.ones((3, 2)))
@@ -159,6 +166,8 @@ def opened():
         "demos": dataset(6).rename(field="action").assign(image=dataset(6).field),
         "trajectories": dataset((2, 7), "t"),
         "volume": dataset((32, 65, 66), "y", "x"),
+        "scenes": dataset((1, 128, 192), "y", "x"),
+        "more_pets": lazyds.select(lazyds.open("train"), slice(3, 6)),
         "pets": lazyds.select(lazyds.open("train"), slice(3)),
         "birds": lazyds.select(lazyds.open("ILSVRC2012_img_train.tar"), slice(3)),
         "cache_path": lazyds.materialize("data.h5", cache_dir="cache").encoding["source"],
