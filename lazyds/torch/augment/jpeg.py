@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lazyds.imaging.decode import MAX_PIXELS, ImageBytes
+from lazyds.imaging.decode import MAX_PIXELS
 
 try:
     import simplejpeg
@@ -85,15 +85,14 @@ def decode_rows(
 def _decode_into(
     pixels: NDArray[np.uint8], file: NDArray[np.uint8], header: Header, height: int, shrink: int
 ) -> bool:
-    data: ImageBytes = file
     if height < header.height:
         # Most of the time goes on entropy decoding, which can stop anywhere but cannot skip.
         # libjpeg stops when it has as many rows as the header names.
-        data = memoryview(bytearray(file.data))
-        data[header.height_at : header.height_at + 2] = height.to_bytes(2, "big")
+        file = file.copy()
+        file.data[header.height_at : header.height_at + 2] = height.to_bytes(2, "big")
     least = {"min_height": pixels.shape[0], "min_width": pixels.shape[1]} if shrink > 1 else {}
     try:
-        simplejpeg.decode_jpeg(data, "RGBX", buffer=pixels, strict=True, **least)
+        simplejpeg.decode_jpeg(file, "RGBX", buffer=pixels, strict=True, **least)
     except ValueError as error:
         return height < header.height and str(error).endswith(_ROWS_LEFT_OVER)
     return True

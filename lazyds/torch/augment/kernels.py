@@ -17,7 +17,6 @@ from lazyds.model.column import Array
 from lazyds.torch.augment.steps import Normalize, PadCrop
 
 Bytes: TypeAlias = NDArray[np.uint8]
-_SHIFTS = np.array([0, 8, 16], np.uint32).reshape(3, 1, 1)
 # Work in several passes goes by blocks of this many values, which stay in the processor's cache.
 _BLOCK = 1 << 18
 
@@ -40,10 +39,14 @@ def resize(image: Bytes, size: int) -> Bytes:
 
 
 def split(image: Bytes, planes: Bytes) -> None:
-    """Copy (y, x, channel) to (channel, y, x), without the filler of RGBX."""
-    if image.shape[2] > len(planes) and image.strides[1:] == (4, 1):
-        # Whole pixels shift in vector registers, where single bytes would go one at a time.
-        np.right_shift(image.view("<u4")[..., 0], _SHIFTS, out=planes, casting="unsafe")
+    """Copy (y, x, channel) to a contiguous (channel, y, x), without the filler of RGBX."""
+    if (image.shape[2], len(planes)) == (4, 3):
+        pixels, flat = np.ascontiguousarray(image).reshape(-1, 4), planes.reshape(3, -1, copy=False)
+        # A channel is the low byte of the words that start at it. Words narrow in vector registers,
+        # where single bytes would go one at a time. The last pixel's would pass the end.
+        words: Array = np.ndarray((3, len(pixels) - 1), "<u4", pixels, strides=(1, 4))
+        np.copyto(flat[:, :-1], words, casting="unsafe")
+        flat[:, -1] = pixels[-1, :3]
     else:
         planes[...] = image.transpose(2, 0, 1)[: len(planes)]
 
@@ -58,7 +61,8 @@ def flip(batch: Array, chosen: NDArray[np.bool_]) -> None:
     little, big = batch.view(f"<u{word}"), batch.view(f">u{word}")
     rows, step = np.flatnonzero(chosen), _images_per_block(batch)
     for at in range(0, len(rows), step):
-        some = rows[at : at + step]
+        # One row as a number gives a view, where an array of rows would give a copy.
+        some = rows[at : at + step] if step > 1 else rows[at]
         little[some] = big[some][..., ::-1].astype(little.dtype, order="C")
 
 
@@ -73,10 +77,10 @@ def pad_crop(batch: Array, step: PadCrop, draws: NDArray[np.float64]) -> Array:
     return np.ascontiguousarray(windows[np.arange(count), :, top, left])
 
 
-def normalize(batch: Bytes, step: Normalize) -> NDArray[np.float32]:
+def normalize(batch: Bytes, step: Normalize, out: NDArray[np.float32]) -> NDArray[np.float32]:
     """The same three roundings as torchvision's. One multiply-add would differ in the last bit."""
     mean, std = (np.array(each, np.float32).reshape(-1, 1, 1) for each in (step.mean, step.std))
-    out, count = np.empty(batch.shape, np.float32), _images_per_block(batch)
+    count = _images_per_block(batch)
     for at in range(0, len(batch), count):
         block = np.divide(batch[at : at + count], np.float32(255), out=out[at : at + count])
         block -= mean

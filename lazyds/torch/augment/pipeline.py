@@ -17,6 +17,7 @@ from lazyds.torch.augment import jpeg, kernels
 from lazyds.torch.augment.geometry import Describe, Geometry
 from lazyds.torch.augment.kernels import Bytes
 from lazyds.torch.augment.steps import Augmentation, Box, Normalize, Resizing, checked
+from lazyds.torch.recycling import Recycler
 
 Images: TypeAlias = torch.Tensor | list[torch.Tensor] | list[Image.Image]
 # Each image's height and width.
@@ -24,7 +25,7 @@ SizeList: TypeAlias = list[tuple[int, ...]]
 
 
 class ImagePipeline:
-    """Decodes and augments the images of one variable. It never changes, so threads can share it.
+    """Decodes and augments the images of one variable. Threads can share it.
 
     Args:
         field: The variable. Only its layout and attrs are kept.
@@ -57,6 +58,7 @@ class ImagePipeline:
         self.geometry = Geometry(steps)
         self.normalize = next((step for step in steps if isinstance(step, Normalize)), None)
         self._check(steps)
+        self._crops, self._floats = Recycler(), Recycler()
 
     def _check(self, steps: Sequence[Augmentation]) -> None:
         if steps and self.decode is None:
@@ -151,7 +153,7 @@ class ImagePipeline:
         describe: Describe,
         sizes: SizeList,
     ) -> Bytes:
-        out = np.empty((len(images), self.channels, crop.size, crop.size), np.uint8)
+        out = self._crops.empty((len(images), self.channels, crop.size, crop.size), np.uint8)
         if self.layout != "encoded":
             images = self._channels_first(np.asarray(images)).transpose(0, 2, 3, 1)
         for at, (image, numbers) in enumerate(zip(images, draws.tolist(), strict=True)):
@@ -177,7 +179,9 @@ class ImagePipeline:
         self, batch: Bytes, draws: NDArray[np.float64], first: int, describe: Describe
     ) -> NDArray[Any]:
         batch = self.geometry.move(batch, draws, first, describe)
-        return kernels.normalize(batch, self.normalize) if self.normalize else batch
+        if not self.normalize:
+            return batch
+        return kernels.normalize(batch, self.normalize, self._floats.empty(batch.shape, np.float32))
 
 
 def _cut(image: Bytes, box: Box, shrink: int = 1) -> Bytes:

@@ -271,3 +271,16 @@ def test_torchs_thread_pool_is_neither_started_nor_resized():
             assert pool.submit(torch.get_num_threads).result() == torch.get_num_threads() == 4
     finally:
         torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("steps", [[], [Normalize(0, 1)]])
+def test_a_batch_that_is_kept_is_not_overwritten_by_later_ones(steps):
+    pipeline = for_files(CenterCrop(600), *steps)
+
+    def batch(value):
+        file = np.frombuffer(encode(np.full((8, 8, 3), value, np.uint8), "PNG"), np.uint8)
+        return pipeline([file] * 4, seeds(4), str)
+
+    kept, address = batch(0)[1:], batch(255).data_ptr()
+    later = batch(255)
+    assert later.data_ptr() == address and later.all() and not kept.any()
