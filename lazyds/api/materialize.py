@@ -59,7 +59,8 @@ def materialize(
         name: What `lazyds.caches`, `lazyds ls` and `lazyds rm` call the cache. It supersedes any
             other of that name, which `lazyds prune` then deletes. It is no part of the key.
         per_file: Keep a cache for each of the source's files, so that a new or changed file costs
-            only that file. The result has the samples, order and labels of a single cache.
+            only that file. The result has the samples, order and labels of a single cache, but is
+            several Zarr groups. Materialize it to get one group for other tools.
         cache_dir: A folder or an fsspec URL. The default is `LAZYDS_CACHE`, and then the
             platform's user cache folder.
         compression: `"zstd"`, or `None` for the fastest reads.

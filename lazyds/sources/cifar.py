@@ -70,6 +70,7 @@ class CIFAR:
 
     Attributes:
         path: The archive, the folder that it unpacks to, or a folder that holds either.
+            A URL is downloaded whole.
         split: Which images. `"validation"` takes them out of the training set.
         checksum: `"algorithm:hexdigest"` of the archive, or for a folder a mapping from file name.
         unpacked_checksum: The same, of the tar that the archive unpacks to.

@@ -78,6 +78,24 @@ def test_building_finding_and_pruning_on_s3(s3, tmp_path, cache_dir, caplog, cap
 
 
 @pytest.mark.slow
+def test_a_per_file_cache_on_s3_grows_and_is_deleted_whole(s3, tmp_path):
+    fs, remote = s3
+    options, found = remote["storage_options"], []
+    for week in (1, 2):
+        np.save(tmp_path / f"week{week}.npy", [week])
+        ds = lazyds.materialize(lazyds.NumPy(tmp_path / "*.npy"), per_file=True, name="w", **remote)
+        found.append(fs.glob(f"{remote['cache_dir']}/week1-*/*/data/c*"))
+    assert len(found[0]) == 1 and found[1] == found[0]
+    flags = ["--cache-dir", remote["cache_dir"], "--storage-options", json.dumps(options)]
+    assert main(["prune", *flags]) == 0
+    assert lazyds.open(ds.encoding["source"], storage_options=options)["data"].values.tolist() == [
+        1,
+        2,
+    ]
+    assert main(["rm", "w", *flags]) == 0 and not fs.find(remote["cache_dir"])
+
+
+@pytest.mark.slow
 def test_a_stopped_build_on_s3_resumes(s3, tmp_path, monkeypatch, caplog):
     from lazyds.cache.write import build
 
