@@ -4,6 +4,8 @@ import re
 import unicodedata
 from collections.abc import Iterator
 
+import numpy as np
+
 from lazyds.model.table import Table
 from lazyds.progress import printable
 from lazyds.sources.archives.report import some
@@ -18,6 +20,9 @@ _HEADING = re.compile(
     r"|synsets?|wnids?|targets?|species|breeds?)\W*",
     re.IGNORECASE,
 )
+# Detectors keep the number 0 for this, on purpose.
+_BACKGROUND = re.compile(r"[\W_]*(background|bg|unlabell?ed|void)[\W_]*", re.IGNORECASE)
+_WITHOUT_LINES = (".json", ".pkl", ".pickle")
 # A comma and a space may be part of one name, as in "tench, Tinca tinca".
 _LIST_MARK = re.compile(r"[;|\n]|,\S|^\[.*,")
 _IF_RIGHT = "If these classes are right, list them in class_map=."
@@ -37,13 +42,19 @@ def doubts_about_classes(
 
 
 def _heading(table: Table, numbers: dict[str, int], label: str) -> Iterator[str]:
-    for name, number in numbers.items():
-        if number == 0 and _HEADING.fullmatch(name) and table.fields["label"].column.load().all():
-            yield (
-                f"{label} starts with {some([name])}, which is no image's class. As in timm it "
-                "takes the number 0. If it is a heading, every label is one too high: delete that "
-                "line. If it is a class, give class_map= as a list."
-            )
+    name = next((name for name, number in numbers.items() if number == 0), None)
+    if name is None or _BACKGROUND.fullmatch(name) or label.lower().endswith(_WITHOUT_LINES):
+        return
+    labels = table.fields["label"].column.load()
+    # A title may say anything, but it is then the one line that has no images.
+    if labels.all() and (
+        _HEADING.fullmatch(name) or 1 < len(np.unique(labels)) == len(numbers) - 1
+    ):
+        yield (
+            f"{label} starts with {some([name])}, which is no image's class. As in timm it takes "
+            "the number 0. If it is a heading, every label is one too high: delete that line. If "
+            "it is a class, give class_map= as a list."
+        )
 
 
 def _several(names: list[str]) -> Iterator[str]:

@@ -300,6 +300,13 @@ def test_labels_on_two_lines_of_a_cell_are_not_run_together(tmp_path):
         assert list(opened(path, labels=table).attrs["class_to_index"]) == ["cat\ndog", "owl"]
 
 
+def test_a_title_of_any_words_is_told_but_a_background_class_is_not(tmp_path, folders):
+    with pytest.warns(lazyds.LazydsWarning, match="'Seen in May'.* one too high"):
+        opened(folders, class_map=written(tmp_path, "a.txt", "Seen in May\n" + LINES))
+    path = written(tmp_path, "b.txt", "__background__\n" + LINES)
+    assert labels_of(opened(folders, class_map=path)) == [3, 2, 1]
+
+
 def test_a_heading_in_a_class_list_is_told_on_each_hit(tmp_path, folders):
     source = lazyds.Images(folders, class_map=written(tmp_path, "c.csv", "Class name\n" + LINES))
     for _ in range(2):
