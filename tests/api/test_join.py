@@ -111,6 +111,13 @@ def test_samples_without_a_row(tmp_path, photos):
     assert ds.attrs["samples_without_row"] == 1
 
 
+def test_samples_of_several_files_are_found_by_their_images_path(tmp_path):
+    write_folder(tmp_path, pictures([f"{part}/{name}" for part in "xy" for name in NAMES]))
+    ds = lazyds.open(lazyds.Samples(tmp_path, {"left": "x/*.png", "right": "y/*.png"}))
+    table = pd.DataFrame({"file": ["x/c.png", "x/a.png", "x/b.png"], "age": [7, 34, 61]})
+    assert lazyds.join(ds, table, on="file").age.values.tolist() == [34, 61, 7]
+
+
 def test_samples_may_share_a_key():
     ds = xr.Dataset({"patient": ("sample", [7, 3, 7])})
     table = pd.DataFrame({"id": ["003", "007"], "visits": [[1], [2, 3]], "other": 0})

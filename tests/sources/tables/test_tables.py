@@ -143,6 +143,15 @@ def test_one_json_object_is_not_called_invalid(file):
         joined(file(json.dumps({"annotations": ROWS}, indent=2), "coco.json"))
 
 
+def test_the_stated_limits(file):
+    assert values_of(joined(file("A title\n" * 99 + CLEAN))) == WANTED
+    with pytest.raises(lazyds.SourceError, match="no line of headings"):
+        joined(file("A title\n" * 100 + CLEAN))
+    assert len(joined(file(CLEAN.replace("a cat", "x" * 131_072))).text.values[0]) == 131_072
+    with pytest.raises(lazyds.SourceError, match=r"Line 2 .* field limit"):
+        joined(file(CLEAN.replace("a cat", "x" * 131_073)))
+
+
 def test_the_closest_key_wins(file):
     table = file("id,v\nval/1.jpg,1\n1.jpg,2\n7,3\n007,4\n")
     assert joined(table, ["1.jpg", "007.jpg"]).v.values.tolist() == [2, 4]
