@@ -35,7 +35,7 @@ def _delete(root: Store, item: CacheItem) -> bool:
                     store.remove(name)
         elif not _delete_build(CacheEntry(store), item):
             return False
-    _remove_empty_folders(store)
+    store.remove_empty_folders()
     return True
 
 
@@ -51,7 +51,7 @@ def _delete_build(entry: CacheEntry, item: CacheItem) -> bool:
         own = filter(_BUILD_FILE.fullmatch, build.files())
         for name in sorted(own, key=lambda name: (name != METADATA, not name.endswith(METADATA))):
             build.remove(name)
-        _remove_empty_folders(build)
+        build.remove_empty_folders()
     if not entry.builds():
         for name in entry.store.names():
             if name == MARKER or name.startswith(POINTER):
@@ -68,14 +68,7 @@ def _forget_names(root: Store) -> None:
     for each in namings:
         if present.isdisjoint(each.keys):
             root.remove(each.path)
-            _remove_empty_folders(root.child(each.path.rpartition("/")[0]))
+            root.child(each.path.rpartition("/")[0]).remove_empty_folders()
     if namings and isinstance(root, LocalStore):
         with contextlib.suppress(OSError):
             os.rmdir(root.path(NAMES))
-
-
-def _remove_empty_folders(store: Store) -> None:
-    if isinstance(store, LocalStore):
-        for folder, _, _ in os.walk(store.location, topdown=False):
-            with contextlib.suppress(OSError):
-                os.rmdir(folder)

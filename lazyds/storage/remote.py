@@ -118,9 +118,18 @@ class RemoteStore:
 
     def remove(self, name: str) -> None:
         # Not `rm`, which would take a variable's name for a glob.
-        for each in [f"{name}/{inner}" for inner in self.child(name).files()] + [name]:
-            with contextlib.suppress(FileNotFoundError):
-                self._call(lambda fs, each=each: fs.rm_file(self._url(each)), each)  # type: ignore[misc]
+        folder = self.child(name)
+        for inner, info in folder._list():
+            (folder._remove_one if info["type"] == "file" else folder.remove)(inner)
+        self._remove_one(name)
+
+    def remove_empty_folders(self) -> None:
+        # On some stores, such as SeaweedFS, a folder stays listed after its last file has gone.
+        for name, info in self._list():
+            if info["type"] != "file":
+                self.child(name).remove_empty_folders()
+        if not self._list():
+            self.parent()._remove_one(self._base.rpartition("/")[2])
 
     def sync(self) -> None:
         """An object is durable once its upload has been answered."""
@@ -138,6 +147,10 @@ class RemoteStore:
 
     def _system(self) -> Any:
         return open_file_system(self._base, self._system_options)[0]
+
+    def _remove_one(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._call(lambda fs: fs.rm_file(self._url(name)), name)
 
     def _put(self, name: str, content: bytes, **mode: str) -> None:
         try:

@@ -76,6 +76,9 @@ class Store(Protocol):
     def remove(self, name: str) -> None:
         """Delete a file or a whole folder, if it is there."""
 
+    def remove_empty_folders(self) -> None:
+        """Delete each folder that holds no file at any depth, this one too."""
+
     def sync(self) -> None:
         """Make the names of all the files inside durable."""
 
@@ -210,6 +213,11 @@ class LocalStore:
                 shutil.rmtree(path)
             else:
                 os.remove(path)
+
+    def remove_empty_folders(self) -> None:
+        for folder, _, _ in os.walk(self.location, topdown=False):
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
 
     def sync(self) -> None:
         for folder, _, _ in os.walk(self.location):
