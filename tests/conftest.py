@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from lazyds.storage import checksums
+from tests.s3 import emulator, endpoint, real_server, s3  # noqa: F401
 
 settings.register_profile(
     "seeded",

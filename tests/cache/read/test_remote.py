@@ -1,12 +1,9 @@
-"""Caches on a real S3 server process, and behind plain HTTP."""
+"""Caches on S3, and behind plain HTTP."""
 
 import json
 import logging
-import socket
-import subprocess
-import sys
-import time
-import uuid
+import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -14,42 +11,15 @@ import xarray as xr
 
 import lazyds
 from lazyds.cli import main
+from lazyds.convert.dataset import from_dataset
 from lazyds.storage import retry
-from lazyds.storage.remote import open_store
+from lazyds.storage.remote import RemoteStore, open_store
 from tests.http_server import Fault, serve
 from tests.making import assert_ragged, flip_byte, numbered, ragged, shard_files, where
-
-SECRET = "a-secret-of-the-tests"
-
-
-@pytest.fixture(scope="module")
-def endpoint():
-    pytest.importorskip("moto")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as server:
-        try:
-            for _ in range(600):
-                with socket.socket() as probe:
-                    if probe.connect_ex(("127.0.0.1", port)) == 0:
-                        break
-                time.sleep(0.1)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.kill()
+from tests.s3 import SECRET, on_both_servers
 
 
-@pytest.fixture
-def s3(endpoint):
-    """The file system, and the arguments that put a cache in a new bucket."""
-    options = {"endpoint_url": endpoint, "key": "testing", "secret": SECRET}
-    fs = pytest.importorskip("s3fs").S3FileSystem(**options, use_listings_cache=False)
-    fs.mkdir(bucket := uuid.uuid4().hex)
-    return fs, {"cache_dir": f"s3://{bucket}/caches", "storage_options": options}
-
-
+@on_both_servers
 @pytest.mark.slow
 def test_building_finding_and_pruning_on_s3(s3, tmp_path, cache_dir, caplog, capsys):
     fs, remote = s3
@@ -122,7 +92,6 @@ def test_both_adapters_read_s3_in_forked_workers(s3, tmp_path):
 @pytest.fixture
 def served(tmp_path, cache_dir):
     """A server, the URL of a cache of 16 MB in 8 shards, and that cache on the disk."""
-    pytest.importorskip("aiohttp")
     cached = lazyds.materialize(numbered(tmp_path / "a.h5", 4000, 1024, 100), shard_bytes="2MiB")
     with serve(cache_dir) as server:
         yield server, server.url(where(cached).relative_to(cache_dir).as_posix()), cached
@@ -210,4 +179,67 @@ def test_a_derived_cache_on_s3_uploads_only_what_is_new(s3, tmp_path, monkeypatc
     flags = *flags, json.dumps(remote["storage_options"])
     assert main(["rm", parent.encoding["source"], *flags]) == 0
     assert child.x.values[:, 0].tolist() == (child.y.values[:, 0] // 3).tolist() == list(range(100))
-    assert main(["rm", "n", *flags]) == 0 and not fs.find(remote["cache_dir"])
+    assert main(["rm", "n", *flags]) == 0
+    # A store that has real folders keeps the cache folder itself.
+    assert all(path.endswith("/caches") for path in fs.find(remote["cache_dir"]))
+
+
+def test_each_shard_comes_once_from_a_server_that_ignores_ranges(served, tmp_path, caplog):
+    server, url, _ = served
+    server.ranges = False
+    ds, rows = lazyds.open(url), range(0, 1000, 37)
+    assert [lazyds.select(ds, [row]).x.values[0, 0] for row in rows] == list(rows)
+    # The answer to the one range that was asked for is not read.
+    assert [bool(each.range) for each in shard_requests(server)] == [True, False, False]
+    assert sum("ignores ranges" in message for message in caplog.messages) == 1
+    assert lazyds.open(url).x[7, 0] == 7 and len(shard_requests(server)) == 3
+    small = lazyds.open(url, shard_cache="1MB", cache_dir=tmp_path / "local")
+    with pytest.raises(lazyds.CacheError, match=r"ignores ranges.*no room.*shard_cache"):
+        lazyds.select(small, [0]).x.load()
+
+
+def test_the_shard_cache_copies_several_shards_at_once(served, tmp_path, monkeypatch):
+    server, url, _ = served
+    together, read_ranges = threading.Barrier(4, timeout=10), RemoteStore.read_ranges
+
+    def meeting(self, ranges):
+        if ranges:
+            together.wait()
+        return read_ranges(self, ranges)
+
+    ds = lazyds.open(url, shard_cache="20MB", cache_dir=tmp_path / "local")
+    monkeypatch.setattr(RemoteStore, "read_ranges", meeting)
+    rows = [0, 600, 1200, 1800]
+    assert from_dataset(ds).fields["x"].column.take(np.array(rows))[:, 0].tolist() == rows
+    assert len(shard_requests(server)) == 4
+
+
+def test_an_outage_leaves_the_shard_cache_as_it_is(served, tmp_path, monkeypatch):
+    monkeypatch.setattr(retry, "PAUSES", ())
+    server, url, _ = served
+    ds = lazyds.open(url, shard_cache="20MB", cache_dir=tmp_path / "local")
+    assert ds.x[0, 0] == 0
+    server.stop()
+    with pytest.raises(lazyds.CacheError, match="Cannot reach"):
+        ds.x[3999, 0].load()
+    assert ds.x[1, 0] == 1
+
+
+def test_403_for_a_missing_file_means_not_here(served, tmp_path):
+    server, url, _ = served
+    server.denies_missing = True
+    assert lazyds.open(url.rpartition("/")[0]).id[5] == 5
+    shutil.copy(tmp_path / "a.h5", server.folder / "no-suffix")
+    assert lazyds.open(server.url("no-suffix")).id[5] == 5
+    with pytest.raises(lazyds.SourceError, match=r"absent: .*403.*credentials"):
+        lazyds.open(server.url("absent"))
+
+
+def test_names_that_mean_something_in_a_url(cache_dir):
+    ds = xr.Dataset(
+        {name: ("sample", [n]) for n, name in enumerate(["a#b", "c?d", "e%20f", "é g"])}
+    )
+    path = where(lazyds.materialize(ds)).relative_to(cache_dir).as_posix()
+    with serve(cache_dir) as server:
+        xr.testing.assert_equal(lazyds.open(server.url(path)), ds)
+        xr.testing.assert_equal(lazyds.open(lazyds.Zarr(server.url(path))), ds)

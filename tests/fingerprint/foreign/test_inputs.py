@@ -19,7 +19,6 @@ import zarr
 import lazyds
 from lazyds.cache.inventory import list_items
 from lazyds.storage.store import LocalStore
-from tests.cache.read.test_remote import endpoint  # noqa: F401
 from tests.fingerprint.foreign.making import PACKAGES, names_of, weather, write, write_grib
 from tests.http_server import serve
 from tests.making import run_python, where
@@ -297,8 +296,8 @@ def test_an_hdf5_file_that_refers_to_another_is_never_a_stale_hit(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["zarr", "h5netcdf"])
 @with_and_without_dask
-def test_objects_count_by_their_etags(tmp_path, endpoint, engine, chunks):  # noqa: F811
-    options = {"endpoint_url": endpoint, "key": "testing", "secret": "testing"}
+def test_objects_count_by_their_etags(tmp_path, emulator, engine, chunks):
+    options = {"endpoint_url": emulator, "key": "testing", "secret": "testing"}
     fs = pytest.importorskip("s3fs").S3FileSystem(**options)
     fs.mkdir(bucket := uuid.uuid4().hex)
 

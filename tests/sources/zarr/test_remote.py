@@ -6,16 +6,16 @@ import xarray as xr
 import lazyds
 from lazyds.cache.write import tasks
 from lazyds.storage import retry
-from tests.cache.read.test_remote import SECRET, endpoint, s3  # noqa: F401
 from tests.http_server import Fault, serve
 from tests.making import where
+from tests.s3 import SECRET
 from tests.sources.zarr.making import counting, weather, write, zipped
 
 pytest.importorskip("aiohttp")
 
 
 @pytest.mark.slow
-def test_s3_is_read_in_place_and_known_by_etags(s3, tmp_path, monkeypatch):  # noqa: F811
+def test_s3_is_read_in_place_and_known_by_etags(s3, tmp_path, monkeypatch):
     fs, remote = s3
     url, options = f"{remote['cache_dir']}/a", {"storage_options": remote["storage_options"]}
     group = counting(tmp_path / "a", rows=40)
