@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 from lazyds.errors import CacheError
 from lazyds.storage.failures import StatusError
 from lazyds.storage.file_systems import open_file_system
+from lazyds.storage.overlapping import overlap
 from lazyds.storage.retry import Interrupted
 from lazyds.storage.urls import is_http, redact
 from lazyds.storage.web import CONNECTIONS, Answer, WebClient
 
 # A server that ignores ranges may send this much that is not wanted: it costs about one request.
 _TOLERATED_BYTES = 256 << 10
+# An answer waits for its turn in the system's buffer. A longer one would stall its connection.
+_OVERLAPPED_BYTES = 2 << 20
 
 # Threads do not survive a fork, so each process has its own.
 _pools: dict[int, ThreadPoolExecutor] = {}
@@ -59,23 +62,44 @@ class RangeRequests:
         if missing:
             self.failed = self._requests[missing[0]]
             if client := web_client(self._base, self._options):
-                self._on_threads(lambda request: self._from_web(client, request), missing)
+                self._overlapped(client, missing)
+                rest = [number for number in missing if number not in self.pieces]
+                self._on_threads(lambda request: self._from_web(client, request), rest)
             elif (system := open_file_system(self._base, self._options)[0]).async_impl:
                 self._on_event_loop(system, missing)
             else:
                 self._on_threads(self._from_file_system, missing)
         return [self.pieces[n] for n in range(len(self._requests))]
 
+    def _overlapped(self, client: WebClient, numbers: list[int]) -> None:
+        """Get what the plain case gives. What is left, `_from_web` gets or explains."""
+        requests = {number: self._requests[number] for number in numbers}
+        total = sum(each.stop - each.start for each in requests.values())
+        if len(requests) < 2 or total > len(requests) * _OVERLAPPED_BYTES:
+            return
+
+        def receive(number: int, answer: Answer) -> None:
+            self._check(answer)
+            _, start, stop = requests[number]
+            length = min(stop, answer.size or stop) - start
+            if (answer.start, answer.body.length_remaining) == (start, length):
+                if len(piece := answer.body.read(length)) < length:
+                    raise Interrupted("the connection ended before the range did")
+                self.pieces[number] = piece
+
+        asked = {n: (url, f"{start}-{stop - 1}") for n, (url, start, stop) in requests.items()}
+        if failure := overlap(client, asked, receive, _threads()):
+            self.failed = requests[failure[0]]
+            raise failure[1]
+
     def _on_threads(self, fetch: Callable[[Request], bytes], numbers: list[int]) -> None:
         def run(number: int) -> None:
             self.pieces[number] = fetch(self._requests[number])
 
         if len(numbers) == 1:
+            self.failed = self._requests[numbers[0]]
             return run(numbers[0])
-        pool = _pools.get(os.getpid()) or _pools.setdefault(
-            os.getpid(), ThreadPoolExecutor(CONNECTIONS, "lazyds-request")
-        )
-        futures = {pool.submit(run, number): number for number in numbers}
+        futures = {_threads().submit(run, number): number for number in numbers}
         try:
             wait(futures, return_when=FIRST_EXCEPTION)
         finally:
@@ -127,6 +151,13 @@ class RangeRequests:
             piece += more
             stop = min(stop, answer.size or stop)
         return piece
+
+
+def _threads() -> ThreadPoolExecutor:
+    pid = os.getpid()
+    return _pools.get(pid) or _pools.setdefault(
+        pid, ThreadPoolExecutor(CONNECTIONS, "lazyds-request")
+    )
 
 
 def web_client(url: str, options: Mapping[str, Any]) -> WebClient | None:

@@ -5,6 +5,7 @@ forked after its first use, as a `DataLoader`'s workers are. docs/benchmarks.md 
 """
 
 import contextlib
+import functools
 import os
 import re
 import ssl
@@ -20,14 +21,36 @@ from lazyds.storage.retry import Interrupted
 from lazyds.storage.urls import is_http
 from lazyds.storage.web_options import WebOptions
 
-# The requests that one process has under way, and so the connections that it keeps to a server.
+# The requests that one read has under way.
 CONNECTIONS = 32
 _MOST_REDIRECTS = 10
 # Reading this much of an unwanted body is cheaper than a new connection.
 _DRAINED_BYTES = 16 << 10
 
 # A forked child makes its own, and never touches its parent's sockets or locks.
-_managers: dict[tuple[object, ...], urllib3.PoolManager] = {}
+_routes: "dict[tuple[object, ...], Route]" = {}
+
+
+class Route:
+    """One process's connections through one proxy, or none, with one set of trusted authorities."""
+
+    def __init__(
+        self, proxy: str | None, login: str | None, tls: ssl.SSLContext | bool | None
+    ) -> None:
+        self.proxy = proxy
+        self.tls_settings: dict[str, Any] = {}
+        if tls is False:
+            self.tls_settings["cert_reqs"] = ssl.CERT_NONE
+        elif tls:
+            # One context for all connections, since loading the authorities takes long.
+            self.tls_settings["ssl_context"] = ssl.create_default_context() if tls is True else tls
+        settings = self.tls_settings | {"maxsize": 2 * CONNECTIONS}
+        self.manager = urllib3.PoolManager(**settings)
+        if proxy:
+            parts = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+            if login := _basic(parts) if parts.username else login:
+                settings["proxy_headers"] = {"Proxy-Authorization": login}
+            self.manager = urllib3.ProxyManager(f"{parts.scheme}://{_host(parts)}", **settings)
 
 
 class Answer(NamedTuple):
@@ -52,39 +75,27 @@ class WebClient:
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options = WebOptions.of(options)
-        # Reading the environment takes as long as a request does.
-        self._routes: dict[tuple[str, str], urllib3.PoolManager] = {}
 
     @contextlib.contextmanager
     def get(self, url: str, span: str | None = None) -> Iterator[Answer]:
         """Ask once for a file, or for a range of it such as `0-99`. The caller retries."""
-        origin = urlsplit(url)
-        private = urllib3.HTTPHeaderDict(self.options.headers)
-        if origin.username:
-            private["Authorization"] = _basic(origin)
-        if self.options.query:
-            query = "&".join(filter(None, (origin.query, self.options.query)))
-            url = origin._replace(query=query).geturl()
+        parts = origin = self.with_query(urlsplit(url))
         # urllib3 could follow redirects itself, but would keep to the first URL's proxy, and
         # would drop the user's headers where a server sends its own clients on to HTTPS.
         for _ in range(1 + _MOST_REDIRECTS):
-            parts = urlsplit(url)
-            headers = urllib3.HTTPHeaderDict({"User-Agent": "lazyds"})
-            if is_same_server(origin, parts):
-                headers.update(private)
-            if span:
-                # Offsets in a compressed answer would not be the file's.
-                headers.update({"Range": f"bytes={span}", "Accept-Encoding": "identity"})
+            headers = self.headers(origin, parts, span)
             with self._sending(parts, headers) as body:
                 if body.status in (200, 206):
-                    yield _answer(body)
+                    yield answer_of(body)
                     return
                 if body.status < 300:
                     raise Interrupted(f"the server answered {body.status} and sent no file")
             location = body.get_redirect_location()
             # Python reads headers as Latin-1, so this gives back the bytes that the server sent.
-            if not location or not is_http(url := urljoin(url, _quoted(location, "latin-1"))):
+            url = urljoin(parts.geturl(), _quoted(location or "", "latin-1"))
+            if not (location and is_http(url)):
                 break
+            parts = urlsplit(url)
         raise StatusError(body.status, body.headers)
 
     def read(self, url: str) -> bytes:
@@ -92,16 +103,39 @@ class WebClient:
         with self.get(url) as answer:
             return answer.body.read(decode_content=True)
 
+    def with_query(self, url: SplitResult) -> SplitResult:
+        """A URL of the user's, with the query that the options add."""
+        return url._replace(query="&".join(filter(None, (url.query, self.options.query))))
+
+    def headers(self, origin: SplitResult, url: SplitResult, span: str | None) -> Mapping[str, str]:
+        """The headers for `url`, to which a request for `origin` has led."""
+        headers = urllib3.HTTPHeaderDict({"User-Agent": "lazyds"})
+        if is_same_server(origin, url):
+            headers.update(self.options.headers)
+            if origin.username:
+                headers["Authorization"] = _basic(origin)
+        if span:
+            # Offsets in a compressed answer would not be the file's.
+            headers.update({"Range": f"bytes={span}", "Accept-Encoding": "identity"})
+        return headers
+
+    def route(self, url: SplitResult) -> Route:
+        """The way to a URL's server, as the options and the environment have it now."""
+        scheme, options = url.scheme, self.options
+        names = f"{scheme}_proxy", f"{scheme.upper()}_PROXY", "no_proxy", "NO_PROXY"
+        proxy = options.proxy or _proxy(scheme, _host(url), tuple(map(os.environ.get, names)))
+        tls = options.tls if "https" in (scheme, (proxy or "")[:5]) else None
+        trusted = os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")
+        key = os.getpid(), proxy, options.proxy_login, tls, trusted
+        return _routes.get(key) or _routes.setdefault(key, Route(proxy, options.proxy_login, tls))
+
     @contextlib.contextmanager
     def _sending(
         self, url: SplitResult, headers: Mapping[str, str]
     ) -> Iterator[urllib3.BaseHTTPResponse]:
-        host = url.netloc.rpartition("@")[2]
-        if (url.scheme, host) not in self._routes:
-            self._routes[url.scheme, host] = _manager(url.scheme, host, self.options)
-        body = self._routes[url.scheme, host].urlopen(
+        body = self.route(url).manager.urlopen(
             "GET",
-            f"{url.scheme}://{host}" + _quoted(url.path + (url.query and f"?{url.query}")),
+            f"{url.scheme}://{_host(url)}{target_of(url)}",
             headers=headers,
             timeout=self.options.silence,
             retries=False,
@@ -125,13 +159,22 @@ def is_same_server(origin: SplitResult, other: SplitResult) -> bool:
     return same and other.scheme >= origin.scheme
 
 
-def _answer(body: urllib3.BaseHTTPResponse) -> Answer:
+def answer_of(body: urllib3.BaseHTTPResponse) -> Answer:
     if body.status == 200:
         return Answer(body, 0, body.length_remaining)
     span = re.fullmatch(r"bytes (\d+)-\d+/(?:(\d+)|\*)", body.headers.get("Content-Range", ""))
     if not span:
         raise Interrupted("the server sent another range than was asked for")
     return Answer(body, int(span[1]), int(span[2]) if span[2] else None)
+
+
+def target_of(url: SplitResult) -> str:
+    """What a request names: the path and the query."""
+    return _quoted((url.path or "/") + (url.query and f"?{url.query}"))
+
+
+def _host(url: SplitResult) -> str:
+    return url.netloc.rpartition("@")[2]
 
 
 def _quoted(text: str, encoding: str = "utf-8") -> str:
@@ -144,28 +187,7 @@ def _basic(url: SplitResult) -> str:
     return urllib3.make_headers(basic_auth=login)["authorization"]
 
 
-def _manager(scheme: str, host: str, options: WebOptions) -> urllib3.PoolManager:
-    """This process's connections by the way that leads to a host."""
-    proxy = options.proxy
-    if not proxy and not urllib.request.proxy_bypass(host):
-        proxy = urllib.request.getproxies().get(scheme)
-    tls = options.tls if "https" in (scheme, (proxy or "")[:5]) else None
-    trusted = os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")
-    key = os.getpid(), proxy, options.proxy_login, tls, trusted
-    if key in _managers:
-        return _managers[key]
-    settings: dict[str, Any] = {"maxsize": 2 * CONNECTIONS}
-    if tls is False:
-        settings["cert_reqs"] = ssl.CERT_NONE
-    elif tls:
-        # One context for all connections, since loading the authorities takes long.
-        settings["ssl_context"] = ssl.create_default_context() if tls is True else tls
-    if not proxy:
-        return _managers.setdefault(key, urllib3.PoolManager(**settings))
-    parts = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
-    login = _basic(parts) if parts.username else options.proxy_login
-    address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
-    headers = {"Proxy-Authorization": login} if login else None
-    return _managers.setdefault(
-        key, urllib3.ProxyManager(address, proxy_headers=headers, **settings)
-    )
+@functools.lru_cache
+def _proxy(scheme: str, host: str, variables: object) -> str | None:
+    """The system's proxy for a host. Finding it costs more than a request, so it is remembered."""
+    return None if urllib.request.proxy_bypass(host) else urllib.request.getproxies().get(scheme)
