@@ -27,10 +27,12 @@ def load_table(
     slab_bytes: int = SLAB_BYTES,
     advance: Callable[[int], object] = lambda size: None,
     empty: Callable[[str, Column], Array] = _fresh,
+    run: int = 1,
 ) -> Table:
     """The same table, each of whose columns is what `hold` makes of its values.
 
     Of windows it is given the rows that they share. `empty` gives the room to read into.
+    If the rows lie in storage in runs of `run`, a slab takes whole runs, which saves requests.
     """
 
     def load(name: str, column: Column) -> Column:
@@ -39,7 +41,7 @@ def load_table(
     def load_whole(name: str, column: Column) -> Column:
         if column.dtype == TEXT and len(column.shape) == 1:
             return PackedTextColumn(*map(hold, _load_text(name, column, pool, slab_bytes, advance)))
-        values = _load(name, column, pool, slab_bytes, advance, empty)
+        values = _load(name, column, pool, slab_bytes, advance, empty, run)
         return hold(values) if values.dtype != TEXT else MemoryColumn(values)
 
     fields = {
@@ -58,13 +60,14 @@ def _load(
     slab_bytes: int,
     advance: Callable[[int], object],
     empty: Callable[[str, Column], Array] = _fresh,
+    run: int = 1,
 ) -> Array:
     if column.uses_dask:
         # One computation, since slabs would each compute again the blocks that they share.
         values = computation_of(column).compute(scheduler="threads", pool=pool)
         advance(column.nbytes)
         return np.require(conform(values, name, column.dtype, column.shape), None, ["O", "W"])
-    out, step = empty(name, column), _step(column, slab_bytes)
+    out, step = empty(name, column), _step(column, slab_bytes, run)
 
     def fill(start: int) -> int:
         slab = out[start : start + step]
@@ -99,8 +102,10 @@ def _load_text(
     return np.frombuffer(utf8, np.uint8), offsets_of(np.concatenate(counts))
 
 
-def _step(column: Column, slab_bytes: int) -> int:
+def _step(column: Column, slab_bytes: int, run: int = 1) -> int:
     rows = slab_bytes // max(1, column.row_bytes)
     # What a source would have read at once was set before its strings were seen.
     unit = max(column.grain, 1 if column.has_long_text else column.block_rows or 1)
+    if run <= rows and not run % unit:
+        unit = run
     return max(1, rows // unit) * unit

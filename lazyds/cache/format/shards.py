@@ -155,6 +155,25 @@ def decode_chunk(layout: ShardLayout, stored: Array) -> Array:
     return np.asarray(values).reshape(layout.chunk_rows, *layout.shape[1:])
 
 
+def decode_chunks(
+    layout: ShardLayout, stored: Array, edges: Sequence[int]
+) -> Iterator[tuple[int, Array]]:
+    """Neighbouring chunks of numbers as arrays of chunks, each with the position of its first.
+
+    Raw chunks come all at once, as a view of `stored`.
+    """
+    count, size = len(edges) - 1, layout.chunk_rows * layout.row_bytes
+    if layout.compression or not len(stored) == edges[-1] == count * (size + CRC_BYTES):
+        for offset, (begin, end) in enumerate(itertools.pairwise(edges)):
+            yield offset, decode_chunk(layout, stored[begin:end])[None]
+        return
+    chunks = stored.reshape(count, -1)
+    if len(failing(list(chunks[:, :size]), chunks[:, size:].flatten().view("<u4"))):
+        raise DamageError("a chunk fails its CRC32C check")
+    values = chunks[:, :size].view(_stored(layout))
+    yield 0, values.reshape(count, layout.chunk_rows, *layout.shape[1:])
+
+
 def index_text(layout: ShardLayout, stored: Array) -> tuple[Array, Sequence[int]]:
     """A stored chunk of text with no string decoded, for `strings_in`."""
     payload, edges = unpack_chunk(layout, stored), array("q", [_LENGTH.size])

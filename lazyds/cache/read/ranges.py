@@ -30,6 +30,8 @@ _REQUEST_BYTES = 4 << 20
 _SMALL_BYTES = 64 << 20
 _KEPT_BYTES = 256 << 20
 Decoder: TypeAlias = Callable[[ShardLayout, Array], Any]
+# From neighbouring chunks and their edges, to parts that are each numbered by their first chunk.
+StretchDecoder: TypeAlias = Callable[[ShardLayout, Array, list[int]], Iterator[tuple[int, Any]]]
 
 
 class _DamagedShardError(CacheError):
@@ -101,17 +103,24 @@ class RangeReadColumn(Column):
     def take(self, rows: Rows) -> Array:
         if self.has_long_text:
             return self._take_long_text(rows, keep=True)
-        out = self.empty(len(rows))
-        if not out.size:
-            return out
-        numbers, within = np.divmod(rows, self.layout.chunk_rows)
-        if self.layout.is_text and len(self.shape) == 1:
+        if self.layout.is_text and len(self.shape) == 1 and len(rows):
+            numbers, within = np.divmod(rows, self.layout.chunk_rows)
             return self._take_text(numbers.tolist(), within.tolist())
+        self.take_into(rows, out := self.empty(len(rows)))
+        return out
+
+    def take_into(self, rows: Rows, out: Array) -> None:
+        if not out.size:
+            return
+        if self.layout.is_text and (self.has_long_text or len(self.shape) == 1):
+            return super().take_into(rows, out)
+        numbers, within = np.divmod(rows, self.layout.chunk_rows)
+        if not (self._is_small or self.layout.is_text) and (rows[1:] > rows[:-1]).all():
+            return self._take_ascending(numbers, within, out)
         groups = dict(group_by(numbers))
         for number, chunk in self._recurring(groups):
             at = groups[number]
             out[at] = chunk if len(chunk) == 1 else chunk[within[at]]
-        return out
 
     def long_runs(self, starts: Rows, counts: Rows) -> Array:
         numbers, within, lengths = cut_runs(self.layout.chunk_rows, starts, counts)
@@ -136,6 +145,20 @@ class RangeReadColumn(Column):
             f"The shard {self.store.location}/{name} cannot be read: {cause}. Build the cache "
             "again with materialize(..., force=True), or copy it again."
         )
+
+    @property
+    def _is_small(self) -> bool:
+        return self.nbytes <= _SMALL_BYTES
+
+    def _take_ascending(self, numbers: Rows, within: Rows, out: Array) -> None:
+        """Rows in stored order, as a stream reads its blocks: one copy for a stretch of chunks."""
+        for first, chunks in self._stretches(np.unique(numbers).tolist(), shards.decode_chunks):
+            begin, end = numbers.searchsorted([first, first + len(chunks)]).tolist()
+            if end - begin == chunks.shape[0] * chunks.shape[1]:
+                # Splitting one axis in two always gives a view.
+                out[begin:end].reshape(chunks.shape)[...] = chunks
+            else:
+                out[begin:end] = chunks[numbers[begin:end] - first, within[begin:end]]
 
     def _take_text(self, numbers: list[int], within: list[int]) -> Array:
         # Kept as one string and its offsets, a chunk takes a third of the room of its strings.
@@ -178,7 +201,7 @@ class RangeReadColumn(Column):
 
     def _recurring(self, numbers: Iterable[int]) -> Iterator[tuple[int, Array]]:
         """Like `_chunks`, for reads that are likely to want the same chunks again."""
-        if self.nbytes > _SMALL_BYTES or self.layout.is_text:
+        if not self._is_small or self.layout.is_text:
             yield from self._chunks(numbers)
             return
         known = {number: self._kept.get(number) for number in numbers}
@@ -193,6 +216,19 @@ class RangeReadColumn(Column):
         self, numbers: Iterable[int], decoder: Decoder = shards.decode_chunk
     ) -> Iterator[tuple[int, Any]]:
         """Some chunks, given in ascending order, decoded."""
+
+        def one_by_one(
+            layout: ShardLayout, stored: Array, cuts: list[int]
+        ) -> Iterator[tuple[int, Any]]:
+            for offset, (begin, end) in enumerate(itertools.pairwise(cuts)):
+                yield offset, decoder(layout, stored[begin:end])
+
+        return self._stretches(numbers, one_by_one)
+
+    def _stretches(
+        self, numbers: Iterable[int], decoder: StretchDecoder
+    ) -> Iterator[tuple[int, Any]]:
+        """What `decoder` makes of each stretch of neighbouring chunks, by the first's number."""
         row_bytes = max(self.layout.row_bytes, self.row_bytes)
         step = max(1, _FETCH_BYTES // (self.layout.chunk_rows * row_bytes))
         remaining = iter(numbers)
@@ -205,7 +241,7 @@ class RangeReadColumn(Column):
                     raise
                 yield from self._decode(batch, decoder)
 
-    def _decode(self, numbers: list[int], decoder: Decoder) -> Iterator[tuple[int, Any]]:
+    def _decode(self, numbers: list[int], decoder: StretchDecoder) -> Iterator[tuple[int, Any]]:
         layout, per_shard = self.layout, self.layout.chunks_per_shard
         edges = self._edges_of(sorted({number // per_shard for number in numbers}))
         # Each request is a shard, a first chunk in it, and the chunk after the last.
@@ -222,8 +258,9 @@ class RangeReadColumn(Column):
         for (shard, first, stop), piece in zip(requests, pieces, strict=True):
             cuts = (edges[shard][first : stop + 1] - edges[shard][first]).tolist()
             with self.blaming(shard):
-                for chunk, (begin, end) in enumerate(itertools.pairwise(cuts), first):
-                    yield shard * per_shard + chunk, decoder(layout, piece[begin:end])
+                for offset, decoded in decoder(layout, piece, cuts):
+                    yield shard * per_shard + first + offset, decoded
+                    del decoded
 
     def _edges_of(self, wanted: list[int]) -> dict[int, Rows]:
         edges, size = self._edges, shards.footer_bytes(self.layout)

@@ -152,7 +152,9 @@ class EpochReader:
             return recyclers[name].empty(column.shape, column.dtype)
 
         def load(rows: Rows) -> Table:
-            return load_table(select_rows(table, rows), readers, slab_bytes=slab, empty=empty)
+            return load_table(
+                select_rows(table, rows), readers, slab_bytes=slab, empty=empty, run=blocks.rows
+            )
 
         for begin, end in self.epoch.windows(share.start):
             first = share.rows_before(begin)

@@ -2,8 +2,12 @@ import shutil
 
 import numpy as np
 import pytest
+import xarray as xr
 
 import lazyds
+from lazyds.cache.read import ranges
+from lazyds.cache.read.finished_build import FinishedBuild
+from lazyds.storage.store import LocalStore
 from tests.making import flip_byte, numbered, shard_files, where, write_h5
 
 DAMAGE = {
@@ -67,3 +71,20 @@ def test_materialize_rebuilds_a_cache_that_is_not_whole(tmp_path, victim):
     assert where(new) != where(old)
     assert where(lazyds.materialize(source)) == where(new)
     lazyds.verify(new)
+
+
+@pytest.mark.parametrize("compression", [None, "zstd"])
+@pytest.mark.parametrize("width", [3, 5000, 40_000])
+def test_rows_in_stored_order_are_right_and_checked(monkeypatch, compression, width):
+    monkeypatch.setattr(ranges, "_SMALL_BYTES", 0)
+    values = np.random.default_rng(0).integers(0, 999, (40, width)).astype(np.int16)
+    ds = xr.Dataset({"x": (("sample", "k"), values)})
+    cached = lazyds.materialize(ds, compression=compression, shard_bytes=200_000)
+    build = FinishedBuild(LocalStore(str(where(cached))))
+    infos = dict(enumerate(build.shard_infos["x"]))
+    column = ranges.RangeReadColumn(build.store.child("x"), build.layouts["x"], infos)
+    for rows in (np.arange(40), np.arange(6, 24), np.arange(1, 40, 3), np.array([5, 5, 2])):
+        np.testing.assert_array_equal(column.take(rows), values[rows])
+    flip_byte(shard_files(cached, "x")[0], 20)
+    with pytest.raises(lazyds.CacheError, match="CRC32C"):
+        column.take(np.arange(40))
