@@ -175,7 +175,7 @@ def cache_fields(folder: Path, rows: int) -> None:
 
 def look(folder: Path, rows: int) -> Figures:
     """A row here is one chunk, so each figure is also a multiple of the chunks needed."""
-    from benchmarks.remote import serving
+    from benchmarks.late_server import serving
 
     source, figures = folder / "data.h5", {}
     build = Path(lazyds.materialize(source, cache_dir=folder).encoding["source"])

@@ -11,7 +11,7 @@ import numpy as np
 import lazyds
 from benchmarks import harness
 from benchmarks.harness import Target, number
-from benchmarks.remote import serving
+from benchmarks.late_server import serving
 from benchmarks.zips import zip_of
 
 ROW = (3, 128, 128)

@@ -1,15 +1,19 @@
-"""A block shuffle over HTTP with 20 ms added to each request, against reading in order."""
+"""A block shuffle over HTTP at 20 ms a request, against its first release and litdata."""
 
-import multiprocessing
-import re
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import io
+import json
+import os
+import sys
+import tarfile
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from http.client import HTTPConnection
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
+from subprocess import PIPE, Popen, run
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -18,82 +22,16 @@ import numpy as np
 import lazyds
 from benchmarks import harness
 from benchmarks.harness import Target, number
-from benchmarks.synthetic import Generated, consume, require_each_once, rows_in
+from benchmarks.late_server import serving
+from benchmarks.synthetic import Generated, require_each_once, rows_in, values
 from benchmarks.workloads import BATCH, Array
-from lazyds.torch import StreamDataset
 
 CLASSES = 100
 MIXING_BATCH = 64
-
-
-class Handler(SimpleHTTPRequestHandler):
-    """Serves files and ranges of them late, and counts requests and bytes."""
-
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def __init__(self, *args: Any, delay: float, counts: Any, directory: str) -> None:
-        self.delay, self.counts = delay, counts
-        super().__init__(*args, directory=directory)
-
-    def do_GET(self) -> None:
-        time.sleep(self.delay)
-        path = Path(self.translate_path(self.path))
-        if not path.is_file():
-            self.send_error(404)
-            return
-        start, stop = 0, (size := (status := path.stat()).st_size)
-        if asked := re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers.get("Range", "")):
-            first, last = asked.groups()
-            start = int(first) if first else max(size - int(last), 0)
-            stop = min(int(last) + 1, size) if first and last else size
-        self.send_response(206 if asked else 200)
-        if asked:
-            self.send_header("Content-Range", f"bytes {start}-{stop - 1}/{size}")
-        self.send_header("Content-Length", str(stop - start))
-        self.send_header("Accept-Ranges", "bytes")
-        self.send_header("ETag", f'"{size:x}-{status.st_mtime_ns:x}"')
-        self.send_header("Last-Modified", self.date_time_string(status.st_mtime))
-        self.end_headers()
-        sent = 0
-        if self.command == "GET" and stop > start:
-            with path.open("rb") as file, suppress(ConnectionError):
-                sent = self.connection.sendfile(file, start, stop - start)
-        with self.counts.get_lock():
-            self.counts[0] += 1
-            self.counts[1] += sent
-
-    do_HEAD = do_GET
-
-    def log_message(self, format: str, *args: Any) -> None:
-        pass
-
-
-class Server(ThreadingHTTPServer):
-    # With the default of 5, a burst of connections waits a second to be retried.
-    request_queue_size = 1024
-
-
-def _serve(folder: str, delay: float, counts: Any, port: Any) -> None:
-    server = Server(
-        ("127.0.0.1", 0), partial(Handler, delay=delay, counts=counts, directory=folder)
-    )
-    port.put(server.server_port)
-    server.serve_forever()
-
-
-@contextmanager
-def serving(folder: Path, delay: float) -> Iterator[tuple[str, Any]]:
-    """The URL of a server process on loopback, and its counts of requests and of bytes."""
-    context = multiprocessing.get_context("spawn")
-    counts, port = context.Array("q", 2), context.Queue()
-    process = context.Process(target=_serve, args=(str(folder), delay, counts, port), daemon=True)
-    process.start()
-    try:
-        yield f"http://127.0.0.1:{port.get(timeout=120)}", counts
-    finally:
-        process.terminate()
-        process.join()
+REPOSITORY = Path(__file__).parents[1]
+RELEASE = "66b0c78"
+BLOCK, IN_ORDER, RELEASED = 'shuffle="block"', "shuffle=False", f"the same at {RELEASE}"
+WHOLE = "whole shards in order, unchecked and discarded"
 
 
 def fetch_in_order(url: str, names: list[str]) -> None:
@@ -114,51 +52,120 @@ def classes_per_batch(ids: Array) -> list[int]:
     return [len(set(batch)) for batch in classes.reshape(-1, MIXING_BATCH).tolist()]
 
 
-def measure(url: str, counts: Any, build: Path, budget: int, rounds: int) -> list[Target]:
-    shards = [each for each in harness.files_under(build) if each.suffix != ".json"]
-    stored = sum(each.stat().st_size for each in shards)
-    length = lazyds.open(build).sizes["sample"]
-    traffic = {}
+@contextmanager
+def reader(library: str, code: Path) -> Iterator[Callable[..., tuple[float, Array]]]:
+    """A process with the lazyds in the folder `code`. Each call gives an epoch's time and ids."""
+    path = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
+    # -P keeps the script's folder off the path, where its neighbours would hide libraries.
+    command = [sys.executable, "-P", REPOSITORY / "benchmarks" / "remote_epochs.py", library]
+    environment = os.environ | {"PYTHONPATH": path}
+    with Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=environment) as process:
 
-    def epoch(shuffle: Any, batch: int = BATCH) -> Array:
-        with lazyds.open(url) as ds:
-            return consume(StreamDataset(ds, batch, shuffle=shuffle, memory_budget=budget))
+        def epoch(**options: Any) -> tuple[float, Array]:
+            assert process.stdin and process.stdout
+            print(json.dumps({"batch": BATCH} | options), file=process.stdin, flush=True)
+            seconds, ids = json.loads(process.stdout.readline())
+            return seconds, np.array(ids)
 
-    def rate(name: str) -> float:
-        counts[:] = 0, 0
-        ids, elapsed = harness.timed(readers[name])
-        traffic[name] = counts[:]
-        if ids is not None:
-            require_each_once(ids, length)
-        return stored / 1e6 / elapsed
+        yield epoch
 
-    names = [each.relative_to(build).as_posix() for each in shards]
-    readers: dict[str, Any] = {
-        'shuffle="block"': partial(epoch, "block"),
-        "shuffle=False": partial(epoch, False),
-        "whole shards in order, unchecked and discarded": partial(fetch_in_order, url, names),
-    }
-    rates = harness.in_turn({name: partial(rate, name) for name in readers}, rounds)
-    harness.print_table(
-        f"{stored / 1e6:,.0f} MB over HTTP, with a memory budget of {budget / 1e6:,.0f} MB",
-        ["reader", "MB/s", "requests", "bytes fetched / stored"],
-        [[name, rates[name], calls, number(n / stored)] for name, (calls, n) in traffic.items()],
-    )
 
-    ours = classes_per_batch(epoch("block", MIXING_BATCH))
-    uniform = classes_per_batch(np.random.default_rng(0).permutation(length))
+def check_out(commit: str, folder: Path) -> Path | None:
+    """The package as it was at a commit, or `None` if this copy has no such history."""
+    done = run(["git", "archive", commit, "lazyds"], cwd=REPOSITORY, capture_output=True)
+    if done.returncode:
+        return None
+    with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+def write_litdata(folder: Path, length: int) -> None:
+    """The same rows in litdata's chunks, of the size that it recommends."""
+    os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
+    if not (folder / "index.json").exists():
+        from litdata.streaming import Cache
+
+        folder.mkdir(exist_ok=True)
+        cache = Cache(str(folder), chunk_bytes="64MB")
+        for ids in np.array_split(np.arange(length), 1 + length // 256):
+            for row, value in zip(ids.tolist(), values(ids), strict=True):
+                cache[row] = {"value": value, "label": row}
+        cache.done()
+        cache.merge()
+
+
+def print_mixing(ids: Array) -> None:
+    ours = classes_per_batch(ids)
+    uniform = classes_per_batch(np.random.default_rng(0).permutation(len(ids)))
     harness.print_table(
         f"Classes in a batch of {MIXING_BATCH}, from {CLASSES} sorted classes",
         ["order", "first batch", "first ten", "mean", "least"],
         [
             [name, each[0], number(fmean(each[:10])), number(fmean(each)), min(each)]
-            for name, each in {'shuffle="block"': ours, "uniform": uniform}.items()
+            for name, each in {BLOCK: ours, "uniform": uniform}.items()
         ],
     )
-    block, in_order, whole = (each.median for each in rates.values())
+
+
+def measure(build: Path, length: int, budget: int, args: Any) -> list[Target]:
+    shards = [each for each in harness.files_under(build) if each.suffix != ".json"]
+    names = [each.relative_to(build).as_posix() for each in shards]
+    stored, served, traffic = sum(each.stat().st_size for each in shards), build.parents[1], {}
+
+    def rate(name: str) -> float:
+        counts[:] = 0, 0
+        elapsed, ids = readers[name]()
+        traffic[name] = counts[:]
+        if ids is not None:
+            require_each_once(ids, length)
+        return stored / 1e6 / elapsed
+
+    with ExitStack() as stack:
+        server, counts = stack.enter_context(serving(served, args.delay))
+        url = f"{server}/{build.parent.name}/{build.name}"
+        options = {"url": url, "budget": budget}
+        today = partial(stack.enter_context(reader("lazyds", REPOSITORY)), **options)
+        readers: dict[str, Any] = {
+            BLOCK: partial(today, shuffle="block"),
+            IN_ORDER: partial(today, shuffle=False),
+            WHOLE: lambda: (harness.seconds(partial(fetch_in_order, url, names)), None),
+        }
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        if "released" in args.only and (code := check_out(RELEASE, scratch)):
+            released = stack.enter_context(reader("lazyds", code))
+            readers[RELEASED] = partial(released, shuffle="block", **options)
+        if "litdata" in args.only and find_spec("litdata"):
+            write_litdata(served / "litdata", length)
+            harness.read_through(served / "litdata")
+            for workers, ahead in ((0, 8), (harness.cores(), 4)):
+                # Each in its own process: obstore, once used, cannot serve forked workers.
+                epoch = stack.enter_context(reader("litdata", REPOSITORY))
+                readers[f"litdata, {workers} workers, {ahead} chunks ahead"] = partial(
+                    epoch, url="s3://litdata/", endpoint=server, workers=workers, ahead=ahead
+                )
+        # A round that is not counted, in which every process finishes starting.
+        for name in readers:
+            rate(name)
+        rates = harness.in_turn({name: partial(rate, name) for name in readers}, args.rounds)
+        mixed = today(shuffle="block", batch=MIXING_BATCH)[1]
+    harness.print_table(
+        f"{stored / 1e6:,.0f} MB over HTTP, with a memory budget of {budget / 1e6:,.0f} MB",
+        ["reader", "MB/s", "requests", "bytes fetched / stored"],
+        [[name, rates[name], calls, number(n / stored)] for name, (calls, n) in traffic.items()],
+    )
+    print_mixing(mixed)
+
+    def against(name: str, goal: float) -> Target:
+        others = [each.median for other, each in rates.items() if other.startswith(name)]
+        ratio = rates[BLOCK].median / max(others) if others else None
+        return Target(f"block shuffle / {name}", ratio, goal)
+
     return [
-        Target("block shuffle / shuffle=False", block / in_order, 0.7),
-        Target("block shuffle / whole shards in order", block / whole, 0.7),
+        against(RELEASED, 2),
+        against("litdata", 1),
+        against(IN_ORDER, 0.7),
+        against(WHOLE, 0.7),
     ]
 
 
@@ -166,15 +173,16 @@ def main() -> None:
     parser = harness.arguments(__doc__)
     parser.add_argument("--delay", type=float, default=0.02, help="seconds added to each request")
     parser.add_argument("--budget", type=float, default=0.25, help="as a share of the data's size")
+    parser.add_argument("--size", type=float, default=2e9, help="bytes of data")
+    harness.add_subset(parser, "--only", ["released", "litdata"])
     args = parser.parse_args()
-    size = 6e7 if args.quick else 2e9
+    size = 6e7 if args.quick else args.size
     with harness.data_folder(args.data) as root:
-        cached = lazyds.materialize(Generated(rows_in(size)), cache_dir=root / "remote")
+        served = root / f"remote-{size:.0f}"
+        cached = lazyds.materialize(Generated(rows_in(size)), cache_dir=served)
         build = Path(cached.encoding["source"])
         harness.read_through(build)
-        with serving(root / "remote", args.delay) as (server, counts):
-            url = f"{server}/{build.parent.name}/{build.name}"
-            targets = measure(url, counts, build, int(size * args.budget), args.rounds)
+        targets = measure(build, rows_in(size), int(size * args.budget), args)
     harness.print_targets(targets)
 
 
