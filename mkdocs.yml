@@ -59,6 +59,7 @@ nav:
       - xarray.md
       - windows.md
       - downloads.md
+      - network.md
   - Caches: [caching.md, preprocessing.md, growing.md, disk-space.md]
   - Training: [training.md, augmentation.md, lightning.md, accelerate.md, moments.md]
   - Notebooks:
