@@ -1,7 +1,8 @@
 """Every example in the manual runs, and every link in it leads somewhere."""
 
-import os
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 import types
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from lazyds.cli import main
 from tests.making import write_h5
 from tests.sources.images.making import picture, write_tar
 
@@ -63,6 +65,7 @@ def test_python_examples(page, folder, monkeypatch):
     run_examples(page, monkeypatch)
 
 
+@pytest.mark.slow
 def test_the_readme_runs_in_an_empty_folder(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     run_examples(README, monkeypatch)
@@ -85,16 +88,21 @@ def test_the_tutorial_runs_in_an_empty_folder(tmp_path, monkeypatch, capsys):
     assert sorted(shown) == sorted(path.name for path in tmp_path.glob("*.png"))
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell")
 @pytest.mark.slow
-def test_shell_examples(folder):
+def test_shell_examples(folder, capsys):
+    def output(line):
+        line = re.sub(r"\$\((.+)\)", lambda inner: output(inner[1]).strip(), line)
+        program, *arguments = shlex.split(line)
+        assert program == "lazyds" and main(arguments) == 0, line
+        return capsys.readouterr().out
+
     (script,) = blocks(ROOT / "docs/cli.md", "sh")
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    run = subprocess.run(
-        ["sh", "-ec", script], env=os.environ | {"PATH": path}, capture_output=True
-    )
-    assert run.returncode == 0, run.stderr.decode()
-    assert b"option size differs" in run.stdout and b"is sound" in run.stdout
+    # A process for each line would spend its time on imports, so only the last line gets one.
+    *lines, last = script.splitlines()
+    text = "".join(map(output, lines))
+    assert "option size differs" in text and "is sound" in text
+    installed = shutil.which("lazyds", path=Path(sys.executable).parent)
+    subprocess.run([installed, *shlex.split(last)[1:]], check=True)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
