@@ -121,13 +121,19 @@ def _splits(names: Iterable[str]) -> dict[str, str]:
 
 
 def _mask_folders(names: Sequence[_Name]) -> dict[str, str] | None:
-    """The patterns of a folder of images and one of masks beside it."""
+    """The patterns of a folder or an archive of images, and one of masks beside it."""
     masks: dict[tuple[str, ...], _Name] = {}
     images: dict[tuple[str, ...], _Name] = {}
     for name in names:
-        if name.folders and _MASKS.fullmatch(name.folders[-1]):
+        if name.folders:
+            word = name.folders[-1]
+        else:
+            # A pattern names an archive as it does a folder.
+            name = name._replace(folders=tuple(name.archives.rstrip("/").split("/")))
+            word = name.folders[-1].partition(".")[0]
+        if _MASKS.fullmatch(word):
             masks.setdefault(name.folders[:-1], name)
-        elif name.folders and _IMAGES.fullmatch(name.folders[-1]):
+        elif _IMAGES.fullmatch(word):
             images.setdefault(name.folders[:-1], name)
     if not (parents := [parent for parent in images if parent in masks]):
         return None

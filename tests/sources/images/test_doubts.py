@@ -134,6 +134,15 @@ def test_the_advised_samples_read_it(tmp_path, container, names, fields):
     assert fields <= set(ds.data_vars)
 
 
+@pytest.mark.parametrize(("suffix", "write"), [("zip", write_zip), ("tar", write_tar)])
+def test_an_archive_of_images_beside_one_of_masks(tmp_path, suffix, write):
+    for stem in ("images", "train_masks"):
+        write(tmp_path / f"set/{stem}.{suffix}", files("a.png b.png"))
+    ds, (message,) = told(lazyds.open, tmp_path / "set")
+    assert sorted(labels_of(ds)) == [0, 0, 1, 1]
+    assert names_of(lazyds.open(advised(message, "Samples"))) == ["a", "b"]
+
+
 @each_container
 def test_the_advised_join_reads_metadata(tmp_path, monkeypatch, container):
     rows = [json.dumps({"file_name": f"{n}.png", "age": 30 + n}) for n in (1, 0)]
