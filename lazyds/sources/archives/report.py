@@ -1,6 +1,6 @@
 """What was left out of a set of images, or looks wrong, kept to be told at each opening."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -55,6 +55,16 @@ class Report:
             warn(f"{printable(label)}: {sentence}")
         counts = {reason: count for reason, (count, _) in self.left_out.items()}
         return {**self.attrs, "left_out": counts} if counts else dict(self.attrs)
+
+
+def skipped_doubts(attrs: Mapping[str, Any]) -> list[str]:
+    """The warning for a cache that lacks some samples. Opening its files gives a fuller one."""
+    if "lazyds" not in attrs or not (names := attrs.get("skipped")):
+        return []
+    return [
+        f"The cache {printable(attrs['lazyds']['name'])} lacks {counted(len(names), 'sample')} "
+        f'that its build skipped, which attrs["skipped"] lists: {some(names)}.'
+    ]
 
 
 def counted(count: int, noun: str = "image") -> str:

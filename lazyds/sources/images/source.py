@@ -20,7 +20,7 @@ from lazyds.sources.archives.division import packed, parts_of
 from lazyds.sources.archives.inputs import Archives, Folder, locate
 from lazyds.sources.archives.listing import SUFFIXES, MemberFilter
 from lazyds.sources.archives.members import MemberIndex
-from lazyds.sources.archives.report import Report
+from lazyds.sources.archives.report import Report, skipped_doubts
 from lazyds.sources.images.class_doubts import doubts_about_classes
 from lazyds.sources.images.classes import ClassMap, fetch_beside, load_class_map
 from lazyds.sources.images.columns import (
@@ -194,9 +194,10 @@ class Images:
         return index, samples, attrs
 
     def _review(self, table: Table, workspace: Workspace) -> Review:
-        odd_classes = list(doubts_about_classes(table, self.labels, self.class_map))
+        of_table = skipped_doubts(table.attrs)
+        of_table += doubts_about_classes(table, self.labels, self.class_map)
         if (findings := workspace.findings.get(repr(self))) is None:
-            return Review(odd_classes)
+            return Review(of_table)
         path = repr(redact(self.path)) if isinstance(self.path, str) else "paths"
         labelled = self.labels is not None
         is_told = labelled or self.class_map is not None or self.labelling == "path"
@@ -214,7 +215,7 @@ class Images:
         is_decoded_cache = "lazyds" in table.attrs and bool(self.size or self.max_side)
         index = partial(self._index_at_hand, workspace)
         is_outdated = is_decoded_cache and holds_misread_tiffs(workspace, table, index)
-        return Review(told + odd_classes, is_outdated)
+        return Review(told + of_table, is_outdated)
 
     def _index_at_hand(self, workspace: Workspace) -> MemberIndex | None:
         """The index, unless it would take a download or unpacking."""

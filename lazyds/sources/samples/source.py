@@ -18,7 +18,7 @@ from lazyds.sources.archives.division import packed, parts_of
 from lazyds.sources.archives.inputs import Archives, Folder, locate
 from lazyds.sources.archives.listing import MemberFilter
 from lazyds.sources.archives.members import MemberIndex
-from lazyds.sources.archives.report import Report
+from lazyds.sources.archives.report import Report, skipped_doubts
 from lazyds.sources.options import check_choice, check_whole, freeze_options, source_class
 from lazyds.sources.samples.index import open_members
 from lazyds.sources.samples.kinds import FIELD_KINDS, FieldKind, mask_doubt, unmoved_doubt
@@ -140,7 +140,7 @@ class Samples:
             if (field := table.fields[name]).dims[1:2] == ("channel",)
             or layout_of(field) == "encoded"
         ]
-        doubts = list(filter(None, map(mask_doubt, images)))
+        doubts = [*skipped_doubts(table.attrs), *filter(None, map(mask_doubt, images))]
         for name in self.fields:
             dims = marked_pixel_dims(table.fields[name])
             if self.size and any(table.sizes[dim] != self.size for dim in dims):

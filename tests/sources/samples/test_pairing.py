@@ -81,6 +81,19 @@ def test_a_sample_that_lacks_a_field(tmp_path):
         assert (names_of(ds), ds.attrs["skipped"]) == (["2"], ["1", "3"])
 
 
+@pytest.mark.parametrize("per_file", [False, True])
+def test_a_cache_hit_tells_what_was_skipped(tmp_path, per_file):
+    path = write_tar(tmp_path / "a.tar", {"1.png": picture(), "1.txt": b"", "2.png": b"cut"})
+    for source, name in (
+        (lazyds.Samples(path, {"image": "*.png", "text": "*.txt"}, on_missing="skip"), "2"),
+        (lazyds.Images(path, on_error="skip"), "2.png"),
+    ):
+        for start in ("Skipped 1", "lacks 1 sample"):
+            with pytest.warns(lazyds.LazydsWarning, match=f"{start}.*'{name}'") as caught:
+                lazyds.materialize(source, per_file=per_file)
+            assert len(caught) == 1
+
+
 @pytest.mark.parametrize("on_missing", ["raise", "skip"])
 def test_patterns_that_pair_nothing_show_both_names(tmp_path, on_missing):
     path = write_tar(tmp_path / "a.tar", texts("a/1.txt", "b/1_gt.txt"))
