@@ -4,12 +4,14 @@ import io
 import json
 import zipfile
 
+import numcodecs
 import numpy as np
 import pytest
 from PIL import Image
 
 import lazyds
 from lazyds.cli import main
+from tests.http_server import serve
 from tests.making import where
 from tests.sources.images.making import names_of, picture, write_folder, write_zip
 from tests.sources.samples.making import (
@@ -84,6 +86,18 @@ def test_shards_give_what_webdataset_gives(tmp_path, numbers):
         assert (item["label"], item["caption"]) == (expected["cls"], expected["txt"])
         np.testing.assert_array_equal(item["depth"], expected["npy"], strict=True)
         np.testing.assert_array_equal(item["boxes"], expected["boxes.npy"], strict=True)
+
+
+def test_zstd_shards_on_a_server(tmp_path):
+    shards = [write_shard(tmp_path, range(2 * n, 2 * n + 2), f"{n:02}.tar") for n in range(2)]
+    for each in shards:
+        each.with_suffix(".tar.zst").write_bytes(numcodecs.Zstd().encode(each.read_bytes()))
+    with serve(tmp_path) as server:
+        url = server.url() + "{00..01}.tar.zst"
+        ds = lazyds.materialize(lazyds.Samples(url, FIELDS, kinds=MASK, size=4))
+    assert names_of(ds) == names_of(local := opened(shards, size=4)) and len(ds["name"]) == 4
+    for name in FIELDS:
+        np.testing.assert_array_equal(ds[name].values, local[name].values, strict=True)
 
 
 def test_boxes_of_varying_number_make_batches(tmp_path):
