@@ -161,7 +161,7 @@ def test_what_cannot_be_stored_or_counted_is_refused_with_its_remedy(ds):
     with pytest.raises(lazyds.DatasetError, match="number of samples is unknown"):
         lazyds.select(masked, [0])
     with pytest.raises(lazyds.DatasetError, match="'y' that differ in shape"):
-        lazyds.map_batches(lambda b: {"y": [np.ones(n) for n in b["id"]]}, ds)
+        lazyds.map_batches(lambda b: {"y": [np.ones((1, n)) for n in b["id"]]}, ds)
 
 
 def test_the_wrong_kind_of_argument_is_refused_with_the_right_one(ds, tmp_path):
