@@ -117,6 +117,7 @@ def measure(build: Path, length: int, budget: int, args: Any) -> list[Target]:
         counts[:] = 0, 0
         elapsed, ids = readers[name]()
         traffic[name] = counts[:]
+        print(f"{elapsed:6.2f} s  {name}", file=sys.stderr, flush=True)
         if ids is not None:
             require_each_once(ids, length)
         return stored / 1e6 / elapsed

@@ -66,6 +66,12 @@ def test_a_wait_of_hours_is_refused_at_once(server, read, pauses):
     assert not pauses
 
 
+def test_a_silent_server_is_asked_again(server, read):
+    server.fail(Fault(stall_after=0))
+    read(server.url(), {"timeout": 0.1})
+    assert server.stalled.is_set() and len(server.gets) > 1
+
+
 def test_headers_stay_with_their_server_and_no_range_is_compressed(server, read):
     options = {"headers": {"X-Key": "a"}, "client_kwargs": {"headers": {"X-Other": "b"}}}
     with serve(server.folder) as other:
