@@ -1,7 +1,7 @@
 """GET over HTTP, with one set of rules for downloads and for reads by range.
 
-urllib3 carries it. obstore is no faster on ranges of a megabyte, and hangs in a process that was
-forked after its first use, as a `DataLoader`'s workers are. docs/benchmarks.md has the figures.
+urllib3 carries it. obstore is no faster, and hangs in a process that was forked after its first
+use, as a `DataLoader`'s workers are. docs/benchmarks.md has the figures.
 """
 
 import contextlib
