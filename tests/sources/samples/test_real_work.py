@@ -95,7 +95,8 @@ def test_zstd_shards_on_a_server(tmp_path):
     with serve(tmp_path) as server:
         url = server.url() + "{00..01}.tar.zst"
         ds = lazyds.materialize(lazyds.Samples(url, FIELDS, kinds=MASK, size=4))
-    assert names_of(ds) == names_of(local := opened(shards, size=4)) and len(ds["name"]) == 4
+    local = opened(shards, size=4)
+    assert names_of(ds) == names_of(local) and len(ds["name"]) == 4
     for name in FIELDS:
         np.testing.assert_array_equal(ds[name].values, local[name].values, strict=True)
 
