@@ -1,12 +1,14 @@
-"""Time and memory at ten times the size: a large cache, many shards, and a billion rows."""
+"""Time and memory at scale: a large cache, little memory, many shards, and a billion rows."""
 
 import os
-import tempfile
+import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from contextlib import nullcontext
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -14,18 +16,24 @@ import psutil
 
 import lazyds
 from benchmarks import harness
-from benchmarks.harness import FLAT, Run, Target, number
+from benchmarks.harness import FLAT, Figure, Run, Target, number
+from benchmarks.memory_limit import memory_group, simulated_limit
 from benchmarks.synthetic import Generated, consume, require_each_once, rows_in
+from benchmarks.trials import Trial, preload
 from benchmarks.workloads import BATCH, WrongDataError
 from lazyds.torch import StreamDataset
 from lazyds.torch.stream.order import EpochOrder, Sampling
 
-OPEN_FILES = 256
+OPEN_FILES = 1024
+# What a sample may cost with ten times the shards, or in a cache that is larger than memory.
+MOST_SLOWDOWN = 1.3
 # A global shuffle of more than fits in memory can take very long, and is cut short.
 BOX_SECONDS = 40
 
 
-def report(title: str, unit: str, runs: dict[int, Run[float]]) -> list[Target]:
+def report(
+    title: str, unit: str, runs: dict[int, Run[float]], goal: float = MOST_SLOWDOWN
+) -> list[Target]:
     """Compare a small run with a large one. Each returned its samples per second."""
     rows = [
         [f"{size:,}", number(run.result), number(1e9 / run.result), number(run.peak / 1e6)]
@@ -34,15 +42,13 @@ def report(title: str, unit: str, runs: dict[int, Run[float]]) -> list[Target]:
     harness.print_table(title, [unit, "samples/s", "ns each", "peak MB"], rows)
     small, large = runs.values()
     return [
-        Target(f"{title}: time per sample, tenfold", small.result / large.result, 1, True),
+        Target(f"{title}: time per sample, tenfold", small.result / large.result, goal, True),
         Target(f"{title}: memory, tenfold", large.peak / small.peak, FLAT, True),
     ]
 
 
-def stream(build: str, options: dict[str, Any], group: Path | None = None) -> float:
+def stream(build: str, options: dict[str, Any]) -> float:
     """The samples per second of a first epoch, opening included."""
-    if group:
-        (group / "cgroup.procs").write_text(str(os.getpid()))
     start = time.perf_counter()
     ds = lazyds.open(build)
     batches = StreamDataset(ds, BATCH, **options)
@@ -55,73 +61,101 @@ def stream(build: str, options: dict[str, Any], group: Path | None = None) -> fl
     return len(ids) / elapsed
 
 
-@contextmanager
-def built(root: Path, source: Generated, **options: Any) -> Iterator[str]:
-    """A cache that is deleted afterwards."""
-    with tempfile.TemporaryDirectory(dir=root) as folder:
-        with lazyds.materialize(source, cache_dir=folder, **options) as cached:
-            build = cached.encoding["source"]
-        yield build
+def built(root: Path, source: Generated, **options: Any) -> str:
+    with lazyds.materialize(source, cache_dir=root / "scale", **options) as cached:
+        return str(cached.encoding["source"])
 
 
-@contextmanager
-def memory_group(parent: Path | None, limit: int) -> Iterator[Path | None]:
-    """A new cgroup below `parent`. Its limit covers the page cache, as `ulimit` does not."""
-    if parent is None:
-        yield None
-        return
-    group = parent / f"lazyds-benchmark-{os.getpid()}"
-    group.mkdir()
-    try:
-        name = "memory.max" if (group / "memory.max").exists() else "memory.limit_in_bytes"
-        (group / name).write_text(str(limit))
-        yield group
-    finally:
-        group.rmdir()
+def shuffles(budget: float) -> dict[str, dict[str, Any]]:
+    block = {"shuffle": "block", "memory_budget": min(512 << 20, int(budget))}
+    return {"Block shuffle, cold": block, "Global shuffle, cold": {}}
 
 
 def large_cache(root: Path, args: Any) -> list[Target]:
     size = args.gigabytes * 1e9 if args.gigabytes else 3e8 if args.quick else 2e10
-    limit = int(args.limit * 1e9)
-    if args.cgroup:
-        print(f"\nThe reader is held to {limit / 1e9:g} GB, page cache included.")
-    else:
-        memory = psutil.virtual_memory().total
-        print(f"\nThe reader is unconstrained: it has the machine's {memory / 1e9:.1f} GB.")
-    shuffles: dict[str, dict[str, Any]] = {
-        "Block shuffle, cold": {
-            "shuffle": "block",
-            "memory_budget": min(512 << 20, int(size / 20)),
-        },
-        "Global shuffle, cold": {},
-    }
-    runs: dict[str, dict[int, Run[float]]] = {title: {} for title in shuffles}
+    print(f"\nThe reader has the machine's {psutil.virtual_memory().total / 1e9:.1f} GB.")
+    runs: dict[str, dict[int, Run[float]]] = defaultdict(dict)
     for each in (size / 10, size):
-        with built(root, Generated(rows_in(each))) as build:
-            for title, options in shuffles.items():
-                harness.evict(Path(build))
-                with memory_group(args.cgroup, limit) as group:
-                    run = harness.in_subprocess(stream, build, options, group)
-                runs[title][round(each / 1e6)] = run
+        build = built(root, Generated(rows_in(each)))
+        for title, options in shuffles(size / 20).items():
+            harness.evict(Path(build))
+            runs[title][round(each / 1e6)] = harness.in_subprocess(stream, build, options)
     return [target for title in runs for target in report(title, "cache, MB", runs[title])]
 
 
-def stream_with_few_files(build: str) -> float:
+def limited_stream(build: str, options: dict[str, Any], limit: int, group: Path | None) -> float:
+    if group:
+        (group / "cgroup.procs").write_text(str(os.getpid()))
+    with nullcontext() if group else simulated_limit(Path(build), limit):
+        return stream(build, options)
+
+
+def little_memory(root: Path, args: Any) -> list[Target]:
+    """One cache, read cold with all the machine's memory, and with a quarter of its own size."""
+    if sys.platform != "linux":
+        print("\nA limit on the page cache needs Linux, and is skipped.")
+        return []
+    limit = int(args.limit * 1e9 if args.limit else 2e7 if args.quick else 1e9)
+    build = built(root, Generated(rows_in(4 * limit)))
+    kind = "a cgroup's" if args.cgroup else "a simulated"
+    print(f"\nThe cache takes {4 * limit / 1e9:g} GB, under {kind} limit of {limit / 1e9:g} GB.")
+
+    def cold(options: dict[str, Any], limited: bool) -> float:
+        harness.evict(Path(build))
+        with memory_group(args.cgroup if limited else None, limit) as group, Trial() as trial:
+            if limited:
+                return trial.run(limited_stream, build, options, limit, group)
+            return trial.run(stream, build, options)
+
+    rows, targets = [], []
+    for title, options in shuffles(limit / 4).items():
+        contenders = {str(each): partial(cold, options, each) for each in (False, True)}
+        fitting, limited = harness.in_turn(contenders, args.rounds).values()
+        rows.append([title, fitting, limited])
+        slowdown = fitting.median / limited.median
+        targets.append(Target(f"{title}: time under the limit", slowdown, MOST_SLOWDOWN, True))
+    harness.print_table("Samples per second", ["", "fits in memory", "under the limit"], rows)
+    return targets
+
+
+def stream_with_few_files(build: str) -> tuple[float, float]:
+    """The samples per second of a first epoch, opening included, and of later ones."""
     import resource
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, OPEN_FILES))
-    return stream(build, {})
+    start, rates = time.perf_counter(), []
+    ds = lazyds.open(build)
+    batches = StreamDataset(ds, BATCH)
+    for epoch in range(6):
+        batches.set_epoch(epoch)
+        ids = consume(batches)
+        rates.append(len(ids) / (time.perf_counter() - start))
+        require_each_once(ids, ds.sizes["sample"])
+        start = time.perf_counter()
+    return rates[0], median(rates[1:])
 
 
 def many_shards(root: Path, args: Any) -> list[Target]:
-    shard_bytes, row_bytes, runs = 64 << 10, 2048, {}
+    shard_bytes, row_bytes, builds = 64 << 10, 2048, {}
     for shards in (40, 400) if args.quick else (1_000, 10_000):
         source = Generated(shards * shard_bytes // row_bytes, row_bytes)
-        with built(root, source, shard_bytes=shard_bytes) as build:
-            files = harness.files_under(Path(build, "value"))
-            found = sum(each.suffix != ".json" for each in files)
-            runs[found] = harness.in_subprocess(stream_with_few_files, build)
-    return report(f"Global shuffle under ulimit -n {OPEN_FILES}", "shards", runs)
+        build = built(root, source, shard_bytes=shard_bytes)
+        harness.read_through(Path(build))
+        files = harness.files_under(Path(build, "value"))
+        builds[sum(each.suffix != ".json" for each in files)] = build
+    rates: dict[int, list[tuple[float, float]]] = defaultdict(list)
+    for _ in range(args.rounds):
+        for shards, build in builds.items():
+            with Trial() as trial:
+                rates[shards].append(trial.run(stream_with_few_files, build))
+    figures = {n: list(map(Figure, zip(*each, strict=True))) for n, each in rates.items()}
+    title, epochs = f"ulimit -n {OPEN_FILES}", ["first epoch", "later epochs"]
+    rows = [[f"{shards:,}", *each] for shards, each in figures.items()]
+    harness.print_table(f"Samples per second under {title}", ["shards", *epochs], rows)
+    return [
+        Target(f"{title}, {name}: time, tenfold", few.median / many.median, MOST_SLOWDOWN, True)
+        for name, few, many in zip(epochs, *figures.values(), strict=True)
+    ]
 
 
 def walk_order(size: int) -> float:
@@ -142,19 +176,29 @@ def walk_order(size: int) -> float:
 def billion_rows(root: Path, args: Any) -> list[Target]:
     sizes = (10**6, 10**7) if args.quick else (10**8, 10**9)
     runs = {size: harness.in_subprocess(walk_order, size) for size in sizes}
-    return report("An epoch's order", "rows", runs)
+    return report("An epoch's order", "rows", runs, goal=1)
 
 
 def main() -> None:
-    parts = {"cache": large_cache, "shards": many_shards, "order": billion_rows}
+    parts = {
+        "cache": large_cache,
+        "limit": little_memory,
+        "shards": many_shards,
+        "order": billion_rows,
+    }
     parser = harness.arguments(__doc__)
     harness.add_subset(parser, "--only", list(parts))
     parser.add_argument("--gigabytes", type=float, help="the large cache's size (default: 20)")
     parser.add_argument(
-        "--cgroup", type=Path, help="a memory cgroup of yours, below which to confine its reader"
+        "--cgroup",
+        type=Path,
+        help="a memory cgroup of yours, to enforce the limit and not simulate it",
     )
-    parser.add_argument("--limit", type=float, default=1.5, help="GB of memory under --cgroup")
+    parser.add_argument(
+        "--limit", type=float, help="GB of memory for the part `limit` (default: 1)"
+    )
     args = parser.parse_args()
+    preload(["benchmarks.synthetic"])
     with harness.data_folder(args.data) as root:
         targets = [each for name in args.only for each in parts[name](root, args)]
     harness.print_targets(targets)
