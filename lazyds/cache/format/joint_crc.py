@@ -20,11 +20,11 @@ _BITS = np.uint32(1) << np.arange(32, dtype=np.uint32)
 
 
 def failing(chunks: Array, crcs: Array) -> Rows:
-    """Which rows of a contiguous array of bytes do not match their stored CRCs."""
+    """Which rows of a contiguous array of bytes do not match their CRCs, given as stored."""
     moves = _moves(chunks.shape[1])
     for first in range(0, len(chunks), _CHUNKS):
-        group = crcs[first : first + _CHUNKS]
-        expected = np.bitwise_xor.reduce(_moved(group[::-1], moves[: len(group)]))
+        bits = np.unpackbits(crcs[first : first + _CHUNKS].view(np.uint8), bitorder="little")
+        expected = np.bitwise_xor.reduce(moves[-len(bits) :] * bits)
         if fastcrc.crc32.iscsi(chunks[first : first + _CHUNKS].reshape(-1).data) != expected:
             return shards.failing(list(chunks), crcs)
     return np.empty(0, np.int64)
@@ -32,13 +32,14 @@ def failing(chunks: Array, crcs: Array) -> Rows:
 
 @functools.lru_cache(64)
 def _moves(size: int) -> Array:
-    """At `[n, bit]`, what a bit of a CRC becomes when `n` chunks of `size` bytes follow."""
+    """What each bit of the CRCs of `_CHUNKS` chunks of `size` bytes adds to that of the whole."""
     zeros, crc = bytes(size), fastcrc.crc32.iscsi
     step = np.array([crc(zeros, bit) for bit in _BITS.tolist()], np.uint32) ^ np.uint32(crc(zeros))
     moves: Array = _BITS[None]
     while len(moves) < _CHUNKS:
         moves, step = np.concatenate([moves, _moved(moves, step)]), _moved(step, step)
-    return moves
+    # Row `n` is for a chunk that `n` others follow.
+    return moves[::-1].flatten()
 
 
 def _moved(crcs: Array, moves: Array) -> Array:

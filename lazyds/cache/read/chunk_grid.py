@@ -25,6 +25,8 @@ class ChunkGrid:
         self.nbytes = int(self._bounds[-1]) * self.row_bytes
         self.shards = sum(each.shards for each in layouts)
         self.most_chunk_rows = int(self._chunk_rows.max())
+        # NumPy takes an array sooner than a Python number.
+        self._divisor = np.array(self.most_chunk_rows, np.int64)
 
     def locate(self, rows: Rows) -> tuple[Rows, Rows]:
         """Each row's chunk, and its place in that."""
@@ -37,7 +39,7 @@ class ChunkGrid:
 
     def chunks_of(self, rows: Rows) -> Rows:
         """Each row's chunk."""
-        return rows // self.most_chunk_rows if len(self.layouts) == 1 else self.locate(rows)[0]
+        return rows // self._divisor if len(self.layouts) == 1 else self.locate(rows)[0]
 
     def first_rows(self, numbers: Rows) -> Rows:
         """The row that each of some chunks starts with."""

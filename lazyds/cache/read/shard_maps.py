@@ -63,7 +63,7 @@ class _Span(NamedTuple):
     """
 
     shards: int
-    low: int
+    low: Array
     content: Array
     rows_by_size: dict[int, Array]
 
@@ -211,5 +211,5 @@ class ShardMaps:
             first, low = min(mapped, key=itemgetter(1))
             last, high = max(mapped, key=itemgetter(1))
             content = as_strided(first, (high + len(last) - low,), writeable=False)
-            span = self._span = _Span(len(mapped), low, content, {})
+            span = self._span = _Span(len(mapped), np.array(low, np.int64), content, {})
         return span
