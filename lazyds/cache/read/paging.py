@@ -3,15 +3,16 @@
 import sys
 from collections.abc import Callable, Iterable
 
-import psutil
-
 from lazyds.cache.read.file_map import advise
-from lazyds.model.runs import Rows
+from lazyds.cache.read.usable_memory import usable_memory
+from lazyds.model.runs import Rows, merge_runs
 
 _HUGE_PAGE_BYTES = 2 << 20
 # Reading all of a variable may cost this much, and this many times what has been asked of it.
 _FREE_BYTES = 2 << 30
 _AMPLIFICATION = 32
+# Linux cuts a request at a limit of the disk's, which may be 128 KiB with the pages at its ends.
+_REQUEST_BYTES = 120 << 10
 
 
 class Paging:
@@ -22,20 +23,22 @@ class Paging:
     the chunks of each batch, all at once so that their reads overlap.
 
     Attributes:
-        cold: Whether the last read went to the disk.
+        cold: Whether the next read is likely to go to the disk, as it is if the last one did.
         in_bulk: Which way is in use.
     """
 
     def __init__(self, size: int) -> None:
-        self.size, self.cold, self.in_bulk = size, False, False
-        self._may_bulk = sys.platform == "linux" and size < psutil.virtual_memory().available / 2
+        self.size, self.in_bulk = size, False
+        self._may_bulk = sys.platform == "linux" and size < usable_memory() / 2
         self._faults = 0
         self.review(0, list)
+        # A first batch that is not asked for would have the kernel read around each of its rows.
+        self.cold = not self.in_bulk
 
     def review(self, used: int, maps: Callable[[], Iterable[tuple[int, int]]]) -> None:
         """Choose again, now that `used` of the variable's bytes have been read."""
         if self.in_bulk:
-            # A container's limit on memory shows only as pages that are read again and again.
+            # Memory that others have taken since shows as pages that are read again and again.
             self._may_bulk = (
                 disk_activity()[0] - self._faults < 2 * self.size / _HUGE_PAGE_BYTES + 999
             )
@@ -52,9 +55,11 @@ class Paging:
 
 
 def will_need(addresses: Rows, sizes: Rows) -> None:
-    """Start to read these stretches of maps."""
-    for address, size in zip(addresses.tolist(), sizes.tolist(), strict=True):
-        advise(address, size, "MADV_WILLNEED")
+    """Start to read these stretches of maps. Those that touch are asked for together."""
+    addresses, sizes = merge_runs(addresses, sizes)
+    for first, end in zip(addresses.tolist(), (addresses + sizes).tolist(), strict=True):
+        for address in range(first, end, _REQUEST_BYTES):
+            advise(address, min(_REQUEST_BYTES, end - address), "MADV_WILLNEED")
 
 
 if sys.platform == "win32":
