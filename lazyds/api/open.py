@@ -28,7 +28,7 @@ from lazyds.model.table import Table
 from lazyds.progress import showing
 from lazyds.source_protocol import Source, review
 from lazyds.sources.detect import SOURCE_SUFFIX, detect
-from lazyds.sources.hdf5.names import paths_by_name
+from lazyds.sources.variable_names import paths_by_name
 from lazyds.sources.zarr.source import Zarr
 from lazyds.storage.remote import open_store
 from lazyds.storage.stages import MARKER

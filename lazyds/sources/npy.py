@@ -23,8 +23,8 @@ from lazyds.model.crops import Shape, crop_array
 from lazyds.model.runs import Rows
 from lazyds.progress import progress
 from lazyds.sources.arrays.stored import ArrayFile, StoredArray
-from lazyds.sources.hdf5.names import collision, variable_name
-from lazyds.sources.hdf5.types import decode_text, leaves
+from lazyds.sources.dtypes import decode_strings, leaves
+from lazyds.sources.variable_names import collision, variable_name
 from lazyds.storage.checksums import BLOCK_BYTES
 from lazyds.storage.local import LocalFile
 
@@ -89,7 +89,7 @@ class NpyFileColumn(Column):
                 values = np.zeros(header.shape, header.dtype)
             values = choose(self._arranged(np.asarray(values)))
             if values.dtype.kind == "S":
-                return decode_text(values, header.label)
+                return decode_strings(values, header.label)
             return np.require(values, self.dtype, ["C", "O", "W"])
 
 

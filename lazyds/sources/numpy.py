@@ -11,9 +11,9 @@ from lazyds.sources.arrays.division import divide
 from lazyds.sources.arrays.options import ArrayOptions, Dims, SampleDim
 from lazyds.sources.arrays.review import review_arrays
 from lazyds.sources.arrays.table import JoinedFiles, join_files
-from lazyds.sources.hdf5.names import Keys, paths_by_name
 from lazyds.sources.npy import describe_file
 from lazyds.sources.options import freeze_options, frozen_names, source_class
+from lazyds.sources.variable_names import Keys, paths_by_name
 
 
 @source_class

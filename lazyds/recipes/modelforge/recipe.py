@@ -13,9 +13,9 @@ from lazyds.model.table import Table
 from lazyds.recipes.modelforge.catalog import read_version
 from lazyds.recipes.modelforge.units import TARGETS, converted
 from lazyds.source_protocol import Identity
-from lazyds.sources.hdf5.names import Keys
 from lazyds.sources.hdf5.records.options import Elements
 from lazyds.sources.hdf5.records.source import Records
+from lazyds.sources.variable_names import Keys
 from lazyds.storage.urls import PathLike, normalize
 
 

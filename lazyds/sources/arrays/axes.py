@@ -12,7 +12,7 @@ from lazyds.model.column import TEXT, Column
 from lazyds.model.table import SAMPLE, ragged_names
 from lazyds.sources.arrays.options import EACH_FILE, ArrayOptions
 from lazyds.sources.arrays.stored import ArrayFile, StoredArray
-from lazyds.sources.hdf5.names import variable_name
+from lazyds.sources.variable_names import variable_name
 
 Arrays: TypeAlias = Mapping[str, StoredArray]
 # Lengths closer than this ratio look like one length and a mistake.

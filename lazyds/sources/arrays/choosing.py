@@ -6,7 +6,7 @@ from dataclasses import replace
 from lazyds.errors import SourceError
 from lazyds.sources.arrays.ragged import require_rows, sparse_prefixes
 from lazyds.sources.arrays.stored import ArrayFile, StoredArray
-from lazyds.sources.hdf5.names import Keys, collision, paths_by_name, variable_name
+from lazyds.sources.variable_names import Keys, collision, paths_by_name, variable_name
 
 
 def choose(file: ArrayFile, keys: Keys) -> ArrayFile:

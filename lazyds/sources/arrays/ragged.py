@@ -15,7 +15,7 @@ from lazyds.model.table import SAMPLE, Ragged
 from lazyds.sources.arrays.axes import with_axis_first
 from lazyds.sources.arrays.options import ArrayOptions, SampleDim
 from lazyds.sources.arrays.stored import ArrayFile, StoredArray
-from lazyds.sources.hdf5.names import variable_name
+from lazyds.sources.variable_names import variable_name
 
 # The attrs in which a sparse matrix's group says how it is stored.
 FORMAT_ATTRS = ("encoding-type", "h5sparse_format")

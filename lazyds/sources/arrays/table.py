@@ -27,7 +27,7 @@ from lazyds.sources.arrays.each_file import as_single_samples
 from lazyds.sources.arrays.options import EACH_FILE, ArrayOptions
 from lazyds.sources.arrays.ragged import with_images, with_sparse_rows
 from lazyds.sources.arrays.stored import ArrayFile, StoredArray
-from lazyds.sources.hdf5.names import variable_name
+from lazyds.sources.variable_names import variable_name
 from lazyds.views.legends import check_legends
 
 LEFT_OUT = "left_out"

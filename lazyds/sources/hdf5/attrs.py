@@ -6,8 +6,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from lazyds.sources.hdf5.names import name_text
 from lazyds.sources.hdf5.types import true_rows
+from lazyds.sources.variable_names import name_text
 
 
 def read_attrs(obj: h5py.HLObject, skip: Container[str] = ()) -> dict[str, Any]:

@@ -2,35 +2,12 @@
 
 import functools
 import io
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import h5py
 import numpy as np
 
-from lazyds.errors import SourceError
 from lazyds.model.column import TEXT, Array
-
-
-class Leaf(NamedTuple):
-    """A field of a compound dtype, or the whole of any other."""
-
-    field: tuple[str, ...]
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-
-
-def leaves(
-    dtype: np.dtype[Any], field: tuple[str, ...] = (), shape: tuple[int, ...] = ()
-) -> Iterator[Leaf]:
-    """The variables that a dtype gives, as they are stored."""
-    if dtype.subdtype:
-        yield from leaves(dtype.subdtype[0], field, (*shape, *dtype.subdtype[1]))
-    elif dtype.names:
-        for name in dtype.names:
-            yield from leaves(dtype[name], (*field, name), shape)
-    else:
-        yield Leaf(field, shape, dtype)
 
 
 def value_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
@@ -50,19 +27,6 @@ def value_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
 def is_verbatim(stored: h5py.h5t.TypeID) -> bool:
     """Whether the stored bytes are just what h5py would put in an array."""
     return not stored.dtype.hasobject and stored == h5py.h5t.py_create(stored.dtype, logical=True)
-
-
-def decode_text(values: Array, label: str) -> Array:
-    """Stored strings as text."""
-    try:
-        texts = [each.decode() for each in values.ravel().tolist()]
-    except UnicodeDecodeError as error:
-        raise SourceError(
-            f"{label} is not UTF-8 text: {error.object[:40]!r}. If it holds image files, name it "
-            "in images=. Otherwise store it as UTF-8, or as uint8 if it is not text, or leave it "
-            "out with keys=."
-        ) from None
-    return np.array(texts, TEXT).reshape(values.shape)
 
 
 def true_rows(rows: Array, base: np.dtype[np.generic]) -> Array:

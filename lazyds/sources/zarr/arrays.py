@@ -16,8 +16,8 @@ from lazyds.model.runs import Rows, cut_runs, offsets_of
 from lazyds.model.table import Ragged
 from lazyds.sources.arrays.ragged import ragged_from
 from lazyds.sources.arrays.stored import ArrayFile, StoredArray
-from lazyds.sources.hdf5.names import variable_name
-from lazyds.sources.hdf5.types import leaves
+from lazyds.sources.dtypes import leaves
+from lazyds.sources.variable_names import variable_name
 from lazyds.sources.zarr.chunks import ChunkedArray
 from lazyds.sources.zarr.columns import ZarrColumn
 from lazyds.sources.zarr.files import joined

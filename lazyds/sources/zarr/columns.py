@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from lazyds.errors import SourceError
 from lazyds.model.column import TEXT, Allowance, Array, Column, RowsView, SliceView
 from lazyds.model.crops import Shape, crops_by_chunk
 from lazyds.model.runs import Rows, group_by
+from lazyds.sources.dtypes import decode_strings
 from lazyds.sources.zarr.chunks import Cell, ChunkedArray, EncodedChunk, KeptChunks
 
 
@@ -166,21 +166,11 @@ class ZarrColumn(Column):
         if values.dtype.kind in "SV" and self.dtype == np.uint8:
             return np.array(values, order="C")[..., None].view(np.uint8)
         if values.dtype.kind in "SO" and self.dtype == TEXT:
-            return self._text(values)
+            return decode_strings(values, self.array.label)
         if values.dtype.kind == "O":
             rows = (np.frombuffer(each, np.uint8) for each in values.flat)
             return np.fromiter(rows, object, values.size).reshape(values.shape)
         return values.astype(values.dtype.newbyteorder("=")) if values.dtype.kind == "U" else values
-
-    def _text(self, values: Array) -> Array:
-        try:
-            texts = [each.decode() for each in values.ravel().tolist()]
-        except UnicodeDecodeError as error:
-            raise SourceError(
-                f"{self.array.label} is not UTF-8 text: {error.object[:40]!r}. If it holds encoded "
-                "images, name it in images=. Otherwise leave it out with keys=."
-            ) from None
-        return np.array(texts, TEXT).reshape(values.shape)
 
 
 def _as_slice(rows: Rows) -> slice | Rows:

@@ -20,9 +20,9 @@ from lazyds.sources.arrays.options import ArrayOptions, Dims, SampleDim
 from lazyds.sources.arrays.review import review_arrays
 from lazyds.sources.arrays.stored import ArrayFile
 from lazyds.sources.arrays.table import table_of
-from lazyds.sources.hdf5.names import Keys, paths_by_name
 from lazyds.sources.options import freeze_options, frozen_names, group_path, source_class
 from lazyds.sources.saved_index import SavedIndex
+from lazyds.sources.variable_names import Keys, paths_by_name
 from lazyds.sources.zarr.arrays import describe
 from lazyds.sources.zarr.chunks import ChunkedArray
 from lazyds.sources.zarr.columns import ZarrColumn

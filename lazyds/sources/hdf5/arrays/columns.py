@@ -14,11 +14,12 @@ from lazyds.model.runs import Rows, cut_runs, group_by, offsets_of
 from lazyds.model.table import Ragged
 from lazyds.model.text import LONG_STRING_BYTES
 from lazyds.progress import progress
+from lazyds.sources.dtypes import decode_strings
 from lazyds.sources.hdf5.arrays.h5py_reads import h5py_column
 from lazyds.sources.hdf5.arrays.offsets import offset_column
 from lazyds.sources.hdf5.arrays.variables import FileVariable
 from lazyds.sources.hdf5.handles import opened
-from lazyds.sources.hdf5.types import decode_text, is_verbatim, true_rows
+from lazyds.sources.hdf5.types import is_verbatim, true_rows
 
 _COUNTING_ROWS = 1024
 
@@ -78,7 +79,7 @@ class ConvertedColumn(Column):
         if self.dtype != TEXT:
             # The view sheds h5py's metadata, which dtypes are equal without.
             return np.ascontiguousarray(values, self.dtype).view(self.dtype)
-        return decode_text(values, self.label)
+        return decode_strings(values, self.label)
 
     def for_storage(self) -> Column:
         return _SequentialView(self, self.read_rows) if self.block_rows and self.shape else self

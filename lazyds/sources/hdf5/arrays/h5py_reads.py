@@ -16,8 +16,8 @@ from lazyds.model.crops import Shape, crops_by_chunk
 from lazyds.model.runs import Rows, group_by
 from lazyds.sources.hdf5.arrays.variables import DatasetStorage
 from lazyds.sources.hdf5.handles import opened
-from lazyds.sources.hdf5.names import name_text
 from lazyds.sources.hdf5.types import is_verbatim
+from lazyds.sources.variable_names import name_text
 
 # Below this, opening the file and scheduling a task would cost more than decoding.
 _BLOCK_BYTES = 1 << 20

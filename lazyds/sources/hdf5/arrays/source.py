@@ -18,8 +18,8 @@ from lazyds.sources.hdf5.arrays.links import Link, linked_digests
 from lazyds.sources.hdf5.arrays.walk import ArrayWalk
 from lazyds.sources.hdf5.foreign import refuse_pandas_store
 from lazyds.sources.hdf5.handles import find_files
-from lazyds.sources.hdf5.names import Keys, paths_by_name, variable_name
 from lazyds.sources.options import freeze_options, frozen_names, group_path, source_class
+from lazyds.sources.variable_names import Keys, paths_by_name, variable_name
 from lazyds.storage.local import LocalFile
 from lazyds.storage.urls import is_url
 

@@ -11,11 +11,12 @@ import numpy as np
 
 from lazyds.fetch.in_place import SourceFile
 from lazyds.fetch.workspace import Workspace
+from lazyds.sources.dtypes import leaves
 from lazyds.sources.hdf5.arrays.links import Backing
 from lazyds.sources.hdf5.attrs import read_attrs
-from lazyds.sources.hdf5.names import name_text, variable_name
-from lazyds.sources.hdf5.types import leaves, value_dtype
+from lazyds.sources.hdf5.types import value_dtype
 from lazyds.sources.saved_index import SavedIndex
+from lazyds.sources.variable_names import name_text, variable_name
 from lazyds.storage.local import LocalFile
 
 # How HDF5 and netCDF-4 record dimensions, which become the dataset's own.

@@ -21,9 +21,9 @@ from lazyds.sources.hdf5.arrays.variables import (
 )
 from lazyds.sources.hdf5.attrs import read_attrs
 from lazyds.sources.hdf5.handles import flush_writers, opened, unreadable
-from lazyds.sources.hdf5.names import collision, name_text, variable_name
 from lazyds.sources.hdf5.sizes import MOST_DEPTH
 from lazyds.sources.hdf5.types import is_verbatim
+from lazyds.sources.variable_names import collision, name_text, variable_name
 from lazyds.storage.local import LocalFile
 
 MOST_OBJECTS = 5000

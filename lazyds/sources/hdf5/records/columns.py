@@ -15,11 +15,11 @@ from lazyds.fetch.in_place import SourceFile
 from lazyds.model.arrays import MemoryColumn, NpyColumn
 from lazyds.model.column import TEXT, Array, Column, RunColumn, SliceView
 from lazyds.model.runs import Rows, cut_runs, group_by, merge_runs, offsets_of
+from lazyds.sources.dtypes import decode_strings
 from lazyds.sources.hdf5.handles import opened
-from lazyds.sources.hdf5.names import name_text
 from lazyds.sources.hdf5.records.images import read_image_bytes
 from lazyds.sources.hdf5.records.keys import IN_ATTR, IN_RECORD
-from lazyds.sources.hdf5.types import decode_text
+from lazyds.sources.variable_names import name_text
 from lazyds.storage.ranges import Range
 from lazyds.threads import cached_property
 
@@ -194,7 +194,7 @@ class RecordColumn(RunColumn):
 
     def _cast(self, values: Array, read: _Read, file: SourceFile) -> Array:
         if self.dtype == TEXT:
-            return decode_text(values, self.place.label(read, file))
+            return decode_strings(values, self.place.label(read, file))
         cast = values.astype(self.dtype, copy=False)
         if values.dtype.kind in "iu" and self.dtype.kind in "fc":
             # Promotion is exact, but for 64-bit integers that outgrow a float's mantissa.

@@ -6,10 +6,10 @@ import os
 import numpy as np
 
 from lazyds.errors import SourceError
-from lazyds.sources.hdf5.names import name_text
 from lazyds.sources.hdf5.records.keys import IN_ATTR
 from lazyds.sources.hdf5.records.options import EACH_FILE, RecordOptions
 from lazyds.sources.hdf5.records.survey import Survey
+from lazyds.sources.variable_names import name_text
 
 
 def check_depth(survey: Survey, options: RecordOptions) -> None:

@@ -9,8 +9,8 @@ import h5py
 from h5py import h5a, h5d, h5g, h5l, h5o
 
 from lazyds.errors import SourceError
-from lazyds.sources.hdf5.names import name_text
 from lazyds.sources.hdf5.sizes import MOST_DEPTH
+from lazyds.sources.variable_names import name_text
 
 # Each way to a group counts, and a few dozen groups that link twice to the next have billions.
 _MOST_GROUPS = 20_000

@@ -11,7 +11,6 @@ from lazyds.fetch.locate import File
 from lazyds.model.arrays import MemoryColumn
 from lazyds.model.runs import Rows, offsets_of
 from lazyds.model.table import RECORD, SAMPLE, Table, ragged_names
-from lazyds.sources.hdf5.names import collision, name_text, variable_name
 from lazyds.sources.hdf5.records.depth import check_depth, deeper_advice
 from lazyds.sources.hdf5.records.filters import Mask, fits_elements, kept_runs, samples_with
 from lazyds.sources.hdf5.records.keys import ATOMIC_NUMBERS, UNKNOWN
@@ -21,6 +20,7 @@ from lazyds.sources.hdf5.records.options import AxisKind, RecordOptions
 from lazyds.sources.hdf5.records.survey import Survey
 from lazyds.sources.hdf5.records.variables import Variable, key_variables
 from lazyds.sources.saved_index import SavedIndex
+from lazyds.sources.variable_names import collision, name_text, variable_name
 
 # Raise it whenever the same files and options would give another index.
 FORMAT = 3

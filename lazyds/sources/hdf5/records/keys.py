@@ -8,9 +8,10 @@ import numpy as np
 
 from lazyds.errors import SourceError
 from lazyds.model.runs import Rows
-from lazyds.sources.hdf5.names import name_text
+from lazyds.sources.dtypes import Leaf, leaves
 from lazyds.sources.hdf5.records.options import AxisKind
-from lazyds.sources.hdf5.types import Leaf, leaves, value_dtype
+from lazyds.sources.hdf5.types import value_dtype
+from lazyds.sources.variable_names import name_text
 
 # In place of a byte offset: the values are a dataset that h5py must read, an attr, or such a
 # dataset that is itself the record.

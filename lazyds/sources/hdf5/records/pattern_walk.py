@@ -13,11 +13,11 @@ from h5py import h5a, h5d, h5g, h5l
 
 from lazyds.errors import SourceError
 from lazyds.progress import progress
-from lazyds.sources.hdf5.names import name_text
 from lazyds.sources.hdf5.records.groups import attr_names, link_names, small_metadata_cache
 from lazyds.sources.hdf5.records.keys import IN_DATASET, IN_RECORD, LONE_KEY, UNKNOWN
 from lazyds.sources.hdf5.records.options import EACH_FILE, RecordOptions
 from lazyds.sources.hdf5.records.survey import UNITS, RecordWalk, Survey
+from lazyds.sources.variable_names import name_text
 
 
 def walk_for(options: RecordOptions, names: Sequence[str]) -> Callable[..., RecordWalk]:

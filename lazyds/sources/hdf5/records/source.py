@@ -15,7 +15,6 @@ from lazyds.model.table import Table
 from lazyds.source_protocol import Division, Identity, Review
 from lazyds.sources.hdf5.attrs import read_attrs
 from lazyds.sources.hdf5.handles import find_files, opened
-from lazyds.sources.hdf5.names import Keys, paths_by_name, variable_name
 from lazyds.sources.hdf5.records import index
 from lazyds.sources.hdf5.records.division import divide
 from lazyds.sources.hdf5.records.doubts import doubts_about
@@ -33,6 +32,7 @@ from lazyds.sources.hdf5.records.saved_survey import survey_apart
 from lazyds.sources.hdf5.records.survey import survey_files
 from lazyds.sources.options import freeze_options, frozen_names, group_path, source_class
 from lazyds.sources.saved_index import SavedIndex
+from lazyds.sources.variable_names import Keys, paths_by_name, variable_name
 
 
 @source_class

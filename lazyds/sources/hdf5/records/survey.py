@@ -19,7 +19,6 @@ from lazyds.fetch.in_place import SourceFile
 from lazyds.progress import progress
 from lazyds.sources.hdf5.attrs import packing_of, read_attrs
 from lazyds.sources.hdf5.handles import opened, unreadable
-from lazyds.sources.hdf5.names import name_text, variable_name
 from lazyds.sources.hdf5.records.groups import (
     GroupOpener,
     attr_names,
@@ -41,6 +40,7 @@ from lazyds.sources.hdf5.records.keys import (
 from lazyds.sources.hdf5.records.options import RecordOptions
 from lazyds.sources.hdf5.sizes import declared_bytes, hollow, is_hollow
 from lazyds.sources.hdf5.types import is_verbatim
+from lazyds.sources.variable_names import name_text, variable_name
 
 _COUNT, _GROUPED = b"n_configs", b"grouped_n_configs"
 _BOOKKEEPING = (_COUNT, _GROUPED, b"grouped_names", b"grouped_indices")

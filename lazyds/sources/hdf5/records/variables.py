@@ -11,10 +11,10 @@ from lazyds.errors import SourceError
 from lazyds.imaging.decode import ImageDecoder
 from lazyds.model.column import TEXT
 from lazyds.model.runs import Rows
+from lazyds.sources.dtypes import Leaf
 from lazyds.sources.hdf5.records.keys import Form, Key, plain_leaves
 from lazyds.sources.hdf5.records.kinds import Axes, agree, differing, varies
 from lazyds.sources.hdf5.records.options import AxisKind
-from lazyds.sources.hdf5.types import Leaf
 
 ATOM, RECORD_ATOM, ATOM_PAIR = "atom", "record_atom", "atom_pair"
 _ATOM_AXES = {AxisKind.ATOM: 1, AxisKind.PAIR: 2, AxisKind.RECORD_ATOM: 1}

@@ -1,4 +1,4 @@
-"""From paths in an HDF5 file to the names of variables."""
+"""From the paths of arrays in a file, and from `keys`, to the names of variables."""
 
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
@@ -32,6 +32,6 @@ def paths_by_name(keys: Keys) -> dict[str, str] | None:
 def collision(name: str, first: str, second: str) -> SourceError:
     """The error for two things that would get one name."""
     return SourceError(
-        f"{first} and {second} both give a variable named {name!r}, so two would be named alike. "
+        f"{first} and {second} both give a variable named {name!r}. "
         "Name them apart with keys={'new_name': 'path/in/file'}."
     )
