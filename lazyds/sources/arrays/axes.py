@@ -5,13 +5,13 @@ import functools
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from lazyds.errors import SourceError
 from lazyds.model.column import TEXT, Column
 from lazyds.model.table import SAMPLE, ragged_names
 from lazyds.sources.arrays.options import EACH_FILE, ArrayOptions
-from lazyds.sources.arrays.stored import ArrayFile, StoredArray
+from lazyds.sources.arrays.stored import ArrayFile, StoredArray, axis_first
 from lazyds.sources.variable_names import variable_name
 
 Arrays: TypeAlias = Mapping[str, StoredArray]
@@ -106,11 +106,8 @@ def sample_axes(file: ArrayFile, options: ArrayOptions, *, chosen: bool) -> dict
 def with_axis_first(array: StoredArray, axis: int) -> StoredArray:
     if not axis:
         return array
-
-    def moved(items: tuple[Any, ...]) -> tuple[Any, ...]:
-        return items and (items[axis], *items[:axis], *items[axis + 1 :])
-
-    shape, dims, labels = map(moved, (array.shape, array.dims, array.axis_labels))
+    shape, dims = axis_first(array.shape, axis), axis_first(array.dims, axis)
+    labels = axis_first(array.axis_labels, axis)
     column = functools.partial(_along_axis, array, axis)
     return replace(array, shape=shape, dims=dims, axis_labels=labels, column=column)
 

@@ -1,7 +1,7 @@
 """Arrays that stand for rows of varying length: sparse matrices, and encoded images."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -131,8 +131,19 @@ class FlatRowsColumn(RunColumn):
         self.block_rows = rows.block_rows and rows.block_rows * self.width
 
     def runs(self, starts: Rows, counts: Rows) -> Array:
-        rows, within, lengths = cut_runs(self.width, starts, counts)
-        distinct, inverse = np.unique(rows, return_inverse=True)
-        values = self.inputs[0].take(distinct)
-        pieces = zip(inverse.tolist(), within.tolist(), lengths.tolist(), strict=True)
-        return np.concatenate([self.empty(0), *(values[row, at : at + n] for row, at, n in pieces)])
+        pieces = runs_in_rows(self.inputs[0].take, self.width, starts, counts)
+        return np.concatenate([self.empty(0), *pieces])
+
+
+def runs_in_rows(
+    take: Callable[[Rows], Array], bounds: Rows | int, starts: Rows, counts: Rows
+) -> list[Array]:
+    """Runs of the values of rows laid end to end, as a piece for each row that a run crosses.
+
+    `take` is asked once, for distinct rows. `bounds` is where each row starts, or their one length.
+    """
+    rows, within, lengths = cut_runs(bounds, starts, counts)
+    distinct, inverse = np.unique(rows, return_inverse=True)
+    values = take(distinct)
+    pieces = zip(inverse.tolist(), within.tolist(), lengths.tolist(), strict=True)
+    return [values[row][at : at + length] for row, at, length in pieces]

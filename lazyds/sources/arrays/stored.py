@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from lazyds.model.column import Column
 from lazyds.model.table import Ragged
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -62,3 +64,8 @@ class ArrayFile:
     left_out: dict[str, str] = field(default_factory=dict)
     names_axes: bool = False
     unasked: Set[str] = frozenset()
+
+
+def axis_first(items: tuple[T, ...], axis: int) -> tuple[T, ...]:
+    """A shape, or any tuple with an item for each axis, with that of `axis` moved to the front."""
+    return items and (items[axis], *items[:axis], *items[axis + 1 :])

@@ -12,10 +12,9 @@ import numpy as np
 
 from lazyds.errors import SourceError
 from lazyds.model.column import TEXT, Array, RunColumn
-from lazyds.model.runs import Rows, cut_runs, offsets_of
-from lazyds.model.table import Ragged
-from lazyds.sources.arrays.ragged import ragged_from
-from lazyds.sources.arrays.stored import ArrayFile, StoredArray
+from lazyds.model.runs import Rows, offsets_of
+from lazyds.sources.arrays.ragged import ragged_from, runs_in_rows
+from lazyds.sources.arrays.stored import ArrayFile, StoredArray, axis_first
 from lazyds.sources.dtypes import leaves
 from lazyds.sources.variable_names import variable_name
 from lazyds.sources.zarr.chunks import ChunkedArray
@@ -97,8 +96,7 @@ def _column(
             f"Axis {axis} of {array.label} lies inside its type, so it cannot count the samples. "
             "Give sample_dim another."
         )
-    moved = shape and (shape[axis], *shape[:axis], *shape[axis + 1 :])
-    return ZarrColumn(array, axis, moved, np.dtype(dtype), fields)
+    return ZarrColumn(array, axis, axis_first(shape, axis), np.dtype(dtype), fields)
 
 
 def _fixed(text: StoredArray, array: ChunkedArray, leaf: Any) -> StoredArray:
@@ -112,10 +110,7 @@ def _fixed(text: StoredArray, array: ChunkedArray, leaf: Any) -> StoredArray:
 def _variable(text: StoredArray, array: ChunkedArray, measure: Measure) -> StoredArray:
     rows = _column(array, text.shape, object, (), 0)
     counts = measure(rows)
-
-    def ragged() -> Ragged:
-        return ragged_from(counts)
-
+    ragged = functools.partial(ragged_from, counts)
     values = _ByteRowsColumn(rows, offsets_of(counts))
     return replace(text, dtype=values.dtype, column=lambda axis: values, ragged=ragged)
 
@@ -129,13 +124,14 @@ class _ByteRowsColumn(RunColumn):
         self.block_rows = self.grain = max(1, rows.grain * len(self) // max(1, len(rows)))
 
     def runs(self, starts: Rows, counts: Rows) -> Array:
-        numbers, within, lengths = cut_runs(self.offsets, starts, counts)
-        distinct, inverse = np.unique(numbers, return_inverse=True)
-        rows = self.inputs[0].take(distinct)
-        if list(map(len, rows)) != (self.offsets[distinct + 1] - self.offsets[distinct]).tolist():
+        pieces = runs_in_rows(self._take_checked, self.offsets, starts, counts)
+        return np.concatenate([self.empty(0), *pieces])
+
+    def _take_checked(self, rows: Rows) -> Array:
+        values = self.inputs[0].take(rows)
+        if list(map(len, values)) != (self.offsets[rows + 1] - self.offsets[rows]).tolist():
             raise SourceError(f"{self.label} has changed since lazyds opened it. Open it again.")
-        pieces = zip(rows[inverse], within.tolist(), lengths.tolist(), strict=True)
-        return np.concatenate([self.empty(0), *(row[at : at + n] for row, at, n in pieces)])
+        return values
 
 
 def _value_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:

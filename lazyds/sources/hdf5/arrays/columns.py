@@ -10,10 +10,11 @@ from lazyds.fetch.workspace import Workspace
 from lazyds.model.arrays import NpyColumn
 from lazyds.model.column import SLAB_BYTES, TEXT, Array, Column, RunColumn, SliceView
 from lazyds.model.crops import Shape
-from lazyds.model.runs import Rows, cut_runs, group_by, offsets_of
+from lazyds.model.runs import Rows, group_by, offsets_of
 from lazyds.model.table import Ragged
 from lazyds.model.text import LONG_STRING_BYTES
 from lazyds.progress import progress
+from lazyds.sources.arrays.ragged import runs_in_rows
 from lazyds.sources.dtypes import decode_strings
 from lazyds.sources.hdf5.arrays.h5py_reads import h5py_column
 from lazyds.sources.hdf5.arrays.offsets import offset_column
@@ -140,11 +141,8 @@ class VlenColumn(RunColumn):
         self.shape, self.dtype = (int(offsets.array[-1]),), variable.dtype
 
     def runs(self, starts: Rows, counts: Rows) -> Array:
-        cuts = cut_runs(self.offsets.array, starts, counts)
-        distinct, inverse = np.unique(cuts[0], return_inverse=True)
-        rows = self.rows.take(distinct)
-        pieces = zip(rows[inverse], cuts[1].tolist(), cuts[2].tolist(), strict=True)
-        values = np.concatenate([self.empty(0), *(row[at : at + n] for row, at, n in pieces)])
+        pieces = runs_in_rows(self.rows.take, self.offsets.array, starts, counts)
+        values = np.concatenate([self.empty(0), *pieces])
         if len(values) != counts.sum():
             raise SourceError(f"{self.label} has rows shorter than it says. Copy the file again.")
         return values.view(self.dtype)

@@ -10,7 +10,7 @@ from lazyds.fetch.workspace import Workspace
 from lazyds.model.column import Column
 from lazyds.model.table import SAMPLE
 from lazyds.sources.arrays.options import SampleDim
-from lazyds.sources.arrays.stored import ArrayFile, StoredArray
+from lazyds.sources.arrays.stored import ArrayFile, StoredArray, axis_first
 from lazyds.sources.hdf5.arrays.columns import ragged_of, variable_column
 from lazyds.sources.hdf5.arrays.variables import FileVariable
 from lazyds.sources.hdf5.arrays.walk import ArrayWalk
@@ -70,7 +70,7 @@ def _column(workspace: Workspace, variable: FileVariable, axis: int) -> Column:
             f"{storage.label} lies in a raw external file, or has its axis {axis} inside its type, "
             "so only its first axis can count the samples. Copy it into a plain dataset."
         )
-    moved = (shape[axis], *shape[:axis], *shape[axis + 1 :])
+    moved = axis_first(shape, axis)
     # Which rows a virtual dataset's sources hold is known for its first axis only.
     backing = tuple(replace(each, start=0, stop=moved[0]) for each in storage.backing)
     storage = replace(storage, shape=moved[: len(storage.shape)], backing=backing, axis=axis)
