@@ -6,7 +6,7 @@ from lazyds.fetch.locate import Checksums, Paths, freeze_paths
 from lazyds.fetch.workspace import Workspace
 from lazyds.model.table import Table
 from lazyds.source_protocol import Division, Identity, Review
-from lazyds.sources.arrays.choosing import choose
+from lazyds.sources.arrays.choosing import choose_arrays
 from lazyds.sources.arrays.division import divide
 from lazyds.sources.arrays.options import ArrayOptions, Dims, SampleDim
 from lazyds.sources.arrays.review import review_arrays
@@ -56,16 +56,18 @@ class NumPy:
         return Identity(files[0].stem, digests, self.keys, ArrayOptions.of(self).in_key())
 
     def read(self, workspace: Workspace) -> Table:
-        return self._joined(workspace).table
+        return self._join_files(workspace).table
 
     def _divide(self, workspace: Workspace) -> Division:
-        joined, files = self._joined(workspace), workspace.find(self.path, self.checksum)
+        joined, files = self._join_files(workspace), workspace.find(self.path, self.checksum)
         return divide(joined, files, self.identify(workspace))
 
-    def _joined(self, workspace: Workspace) -> JoinedFiles:
+    def _join_files(self, workspace: Workspace) -> JoinedFiles:
         fetched = map(workspace.fetch, workspace.find(self.path, self.checksum))
         chosen = self.keys is not None
-        files = [choose(describe_file(workspace, each, chosen), self.keys) for each in fetched]
+        files = [
+            choose_arrays(describe_file(workspace, each, chosen), self.keys) for each in fetched
+        ]
         return join_files(files, ArrayOptions.of(self), chosen=chosen)
 
     def _review(self, table: Table, workspace: Workspace) -> Review:

@@ -1,6 +1,5 @@
-"""Which axis of each array counts the samples, and what the other dimensions are called."""
+"""Which axis of each array counts the samples."""
 
-import fnmatch
 import functools
 from collections import defaultdict
 from collections.abc import Mapping
@@ -9,10 +8,9 @@ from typing import TypeAlias
 
 from lazyds.errors import SourceError
 from lazyds.model.column import TEXT, Column
-from lazyds.model.table import SAMPLE, ragged_names
+from lazyds.model.table import SAMPLE
 from lazyds.sources.arrays.options import EACH_FILE, ArrayOptions
 from lazyds.sources.arrays.stored import ArrayFile, StoredArray, axis_first
-from lazyds.sources.variable_names import variable_name
 
 Arrays: TypeAlias = Mapping[str, StoredArray]
 # Lengths closer than this ratio look like one length and a mistake.
@@ -22,52 +20,6 @@ _SMALL_SHARE, _SMALL_SIZE = 0.1, 64
 _MOST_LISTED = 8
 
 
-def with_dims(file: ArrayFile, options: ArrayOptions) -> ArrayFile:
-    """A file whose axes have the names that `dims` gives. The first pattern that fits counts."""
-    named: dict[str, StoredArray] = {}
-    sizes: dict[str, tuple[int, str]] = {}
-    for pattern, dims in options.dims:
-        if not (
-            found := [n for n in file.arrays if fnmatch.fnmatchcase(n, variable_name(pattern))]
-        ):
-            raise SourceError(
-                f"The pattern {pattern!r} in dims= fits no array of {file.label}, which has "
-                f"{list(file.arrays)[:40]}."
-            )
-        own = dims[dims[:1] == (SAMPLE,) :] if options.sample_dim == EACH_FILE else dims
-        for name in (name for name in found if name not in named):
-            each = file.arrays[name]
-            if len(own) != len(each.shape):
-                raise SourceError(
-                    f"dims= gives the {len(own)} names {own} to {each.label}, which has shape "
-                    f"{each.shape}. Give one for each axis, or narrow the pattern {pattern!r}."
-                )
-            named[name] = replace(each, dims=own)
-            for dim, size in zip(own, each.shape, strict=True):
-                if sizes.setdefault(dim, (size, each.label))[0] != size:
-                    raise SourceError(
-                        f"dims= puts {sizes[dim][0]} values of {sizes[dim][1]} and {size} of "
-                        f"{each.label} on one dimension, {dim!r}. Give them different names."
-                    )
-    for dim, (size, _) in sizes.items():
-        if dim in file.arrays and dim not in named and file.arrays[dim].shape == (size,):
-            named[dim] = replace(file.arrays[dim], dims=(dim,))
-    # A file's dimension that one array calls `sample` is that for its other arrays too.
-    renamed = {
-        old
-        for name, each in named.items()
-        for old, new in zip(file.arrays[name].dims, each.dims, strict=False)
-        if old and new == SAMPLE and options.sample_dim != EACH_FILE
-    }
-    arrays = {}
-    for name, each in (file.arrays | named).items():
-        each = replace(each, is_coord=each.is_coord or each.dims == (name,))
-        if name not in named and sum(dim in renamed for dim in each.dims) == 1:
-            each = replace(each, dims=tuple(SAMPLE if d in renamed else d for d in each.dims))
-        arrays[name] = each
-    return replace(file, arrays=arrays)
-
-
 def sample_axes(file: ArrayFile, options: ArrayOptions, *, chosen: bool) -> dict[str, int]:
     """For each array that lies along `sample`, which of its axes does."""
     arrays = {name: each for name, each in file.arrays.items() if each.shape}
@@ -75,7 +27,7 @@ def sample_axes(file: ArrayFile, options: ArrayOptions, *, chosen: bool) -> dict
     if not arrays and asked is None:
         return {}
     given = {dim for _, dims in options.dims for dim in dims}
-    if asked is None and file.names_axes and (dim := _main(arrays).dims[0]):
+    if asked is None and file.names_axes and (dim := _largest(arrays).dims[0]):
         asked = SAMPLE if any(SAMPLE in each.dims for each in arrays.values()) else dim
     names = [asked, SAMPLE] if SAMPLE in given else [asked]
     named_axes = {n: e.dims.index(d) for n, e in arrays.items() for d in names if d and d in e.dims}
@@ -95,9 +47,9 @@ def sample_axes(file: ArrayFile, options: ArrayOptions, *, chosen: bool) -> dict
         axes = _numbered_axes(arrays, asked, file.label) | named_axes
     moved = {name: with_axis_first(each, axes[name]) for name, each in arrays.items()}
     leaders = named_axes or (moved if asked is None else _having_axis(arrays, asked))
-    main = _main({name: moved[name] for name in leaders})
+    main = _largest({name: moved[name] for name in leaders})
     other_dims = given - {SAMPLE, main.dims[0]}
-    along = _along(
+    along = _along_samples(
         {n: e for n, e in moved.items() if e.dims[0] not in other_dims}, main, file, chosen
     )
     return {name: axes[name] for name in along} | named_axes
@@ -116,7 +68,7 @@ def _along_axis(array: StoredArray, axis: int, _: int) -> Column:
     return array.column(axis)
 
 
-def _main(arrays: Arrays) -> StoredArray:
+def _largest(arrays: Arrays) -> StoredArray:
     def weight(name: str) -> tuple[int, int, str]:
         each = arrays[name]
         return len(each.column(0)) if each.ragged_dim else each.size, each.shape[0], name
@@ -129,11 +81,18 @@ def _having_axis(arrays: Arrays, axis: int) -> Arrays:
 
 
 def _numbered_axes(arrays: Arrays, axis: int, label: str) -> dict[str, int]:
-    """The largest array's axis, and in each other the same one, or else the only one like it."""
+    """Each array's sample axis, given that of the largest by its number.
+
+    In the others it is the axis on the same dimension, or else of the same number. If that has
+    another length, and just one axis has the right one, it is that axis.
+    """
     if not (having := _having_axis(arrays, axis)):
         shapes = {name: each.shape for name, each in list(arrays.items())[:_MOST_LISTED]}
-        raise SourceError(f"No array of {label} has an axis {axis}: the shapes are {shapes}.")
-    main, axes = _main(having), {}
+        raise SourceError(
+            f"No array of {label} has an axis {axis}: the shapes are {shapes}. Give sample_dim "
+            "the number of an axis that they have."
+        )
+    main, axes = _largest(having), {}
     for name, each in arrays.items():
         own = axis % len(each.shape) if name in having else 0
         alike = [at for at, size in enumerate(each.shape) if size == main.shape[axis]]
@@ -143,7 +102,7 @@ def _numbered_axes(arrays: Arrays, axis: int, label: str) -> dict[str, int]:
     return axes
 
 
-def _along(arrays: Arrays, main: StoredArray, file: ArrayFile, chosen: bool) -> set[str]:
+def _along_samples(arrays: Arrays, main: StoredArray, file: ArrayFile, chosen: bool) -> set[str]:
     """The arrays whose first axis is `main`'s. Those of other lengths must look like constants."""
     length, dimension = main.shape[0], main.dims[0]
     along = {name: each for name, each in arrays.items() if each.shape[0] == length}
@@ -170,14 +129,14 @@ def _along(arrays: Arrays, main: StoredArray, file: ArrayFile, chosen: bool) -> 
         is_table = is_fixed or (each.dtype == TEXT and not chosen)
         is_small = 2 * rows < length and not chosen
         if min(rows, length) >= _NEAR * max(rows, length) or not (is_table or is_small):
-            raise unequal(arrays, file.label)
+            raise unequal_lengths(arrays, file.label)
         constants.append(0 if is_table else each.size)
     if sum(constants) > max(_SMALL_SIZE, _SMALL_SHARE * sum(e.size for e in along.values())):
-        raise unequal(arrays, file.label)
+        raise unequal_lengths(arrays, file.label)
     return set(along)
 
 
-def unequal(arrays: Arrays, label: str) -> SourceError:
+def unequal_lengths(arrays: Arrays, label: str) -> SourceError:
     """The error that lists the arrays by length, and says how to choose among them."""
     by_length: dict[int, list[str]] = {}
     for name, each in sorted(arrays.items(), key=lambda item: -item[1].size):
@@ -212,46 +171,3 @@ def records_call(names: list[str]) -> str | None:
 def _some(names: list[str]) -> str:
     rest = len(names) - _MOST_LISTED
     return ", ".join(map(repr, names[:_MOST_LISTED])) + (f" and {rest} more" if rest > 0 else "")
-
-
-def name_dimensions(
-    arrays: Arrays, along: set[str], label: str, group: str
-) -> dict[str, tuple[str, ...]]:
-    """Each variable's dimensions. Two share one only where the file or `dims` says that they do."""
-    if SAMPLE in arrays:
-        each = arrays[SAMPLE]
-        if SAMPLE not in along or len(each.shape) > 1 or each.ragged:
-            raise SourceError(
-                f"{label} has an array named {SAMPLE!r}, which is the name of the first dimension. "
-                f"Give it another with keys={{'new_name': {SAMPLE!r}, ...}}."
-            )
-    taken = {SAMPLE, *arrays}
-    shared: dict[tuple[str, int], str] = {}
-
-    def fresh(name: str) -> str:
-        while taken.intersection((name, *ragged_names(name))):
-            name += "_"
-        taken.update((name, *ragged_names(name)))
-        return name
-
-    def declared(dim: str, size: int) -> str:
-        if (dim, size) not in shared:
-            name = dim.removeprefix(f"{group}.")
-            own = arrays.get(name)
-            # Only a dimension's coordinate may have its name.
-            is_coord = own and name not in along and (own.dims, own.shape) == ((dim,), (size,))
-            shared[dim, size] = name if is_coord else fresh(name)
-        return shared[dim, size]
-
-    dims = {}
-    for name, each in sorted(arrays.items()):
-        dims[name] = [SAMPLE] if name in along else []
-        if each.ragged:
-            dims[name] = [
-                declared(each.ragged_dim, -1) if each.ragged_dim else fresh(f"{name}_values")
-            ]
-        for axis in range(len(dims[name]), len(each.shape)):
-            given = each.dims[axis] or (each.axis_labels and each.axis_labels[axis])
-            dim = declared(given, each.shape[axis]) if given else None
-            dims[name].append(dim if dim and dim not in dims[name] else fresh(f"{name}_dim{axis}"))
-    return {name: tuple(each) for name, each in dims.items()}

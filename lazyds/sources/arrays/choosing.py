@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from lazyds.errors import SourceError
-from lazyds.sources.arrays.ragged import require_rows, sparse_prefixes
+from lazyds.sources.arrays.ragged import require_stored_by_row, sparse_prefixes
 from lazyds.sources.arrays.stored import ArrayFile, StoredArray
 from lazyds.sources.variable_names import Keys, collision, paths_by_name, variable_name
 
 
-def choose(file: ArrayFile, keys: Keys) -> ArrayFile:
+def choose_arrays(file: ArrayFile, keys: Keys) -> ArrayFile:
     """The arrays and groups that `keys` names, under their new names, with their coordinates."""
     if (paths := paths_by_name(keys)) is None:
         return file
@@ -33,9 +33,9 @@ def choose(file: ArrayFile, keys: Keys) -> ArrayFile:
                 raise collision(name + each[len(old) :], other.label, array.label)
         taken.update(found)
         attrs |= {name + n[len(old) :]: v for n, v in file.attrs.items() if n.startswith(f"{old}.")}
-    # What says how a matrix is stored need not be among the keys.
+    # Checked now, since the array that gives a sparse matrix's format may not be among the keys.
     for prefix in sparse_prefixes(sorted(taken)):
-        require_rows(file, prefix)
+        require_stored_by_row(file, prefix)
     asked = set(arrays)
     for name in [each for array in arrays.values() for each in coordinate_names(array)]:
         if name in file.arrays and name not in taken:
@@ -43,8 +43,8 @@ def choose(file: ArrayFile, keys: Keys) -> ArrayFile:
     return replace(file, arrays=arrays, attrs=attrs, left_out={}, unasked=arrays.keys() - asked)
 
 
-def without_misfits(file: ArrayFile) -> ArrayFile:
-    """A file without the scales that `keys` did not name and that lack a value for each step."""
+def without_misfit_scales(file: ArrayFile) -> ArrayFile:
+    """A file without the dimension scales that nobody asked for and that have the wrong length."""
     misfits = {
         dim
         for name, each in file.arrays.items()

@@ -21,7 +21,7 @@ _CODED_BY = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsi
 _EAGER_TIMES = 1 << 22
 
 
-def decoded(file: ArrayFile) -> ArrayFile:
+def cf_decoded(file: ArrayFile) -> ArrayFile:
     """A file with the values, attrs and coordinates that xarray would give it."""
     all_attrs = {name: _squeezed(each.attrs) for name, each in file.arrays.items()}
     attrs = _squeezed(file.attrs)
@@ -37,15 +37,15 @@ def decoded(file: ArrayFile) -> ArrayFile:
             each, attrs=all_attrs[name], is_coord=each.is_coord or name in listed.split()
         )
         if each.dtype != TEXT:
-            each = each if each.ragged else _numbers(each)
+            each = each if each.ragged else _decoded_numbers(each)
         elif each.as_bytes and each.dims and each.dims[-1] not in (None, *numbered, *file.arrays):
-            each = _characters(each, each.as_bytes())
+            each = _joined_characters(each, each.as_bytes())
         arrays[name] = each
     return replace(file, arrays=arrays, attrs=attrs)
 
 
-def promoted(files: Sequence[ArrayFile]) -> list[ArrayFile]:
-    """Decoded files with one float type for each array, since its packing decides a file's own."""
+def with_common_floats(files: Sequence[ArrayFile]) -> list[ArrayFile]:
+    """Decoded files with one float type for each array. Files packed differently decode to two."""
     changed = [dict(file.arrays) for file in files]
     for name in set.intersection(*map(set, changed)):
         types = {arrays[name].dtype for arrays in changed}
@@ -71,7 +71,7 @@ def _squeezed(attrs: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _numbers(array: StoredArray) -> StoredArray:
+def _decoded_numbers(array: StoredArray) -> StoredArray:
     attrs = array.attrs
     if "units" not in attrs and attrs.keys().isdisjoint(_CODED_BY):
         return array
@@ -99,9 +99,9 @@ def _numbers(array: StoredArray) -> StoredArray:
     masks_nan = isinstance(fill, float | np.floating) and math.isnan(fill)
     column = array.column
     if is_eager:
-        column = functools.partial(_in_memory, result.values)
+        column = functools.partial(_memory_column, result.values)
     elif result.dtype != array.dtype or not masks_nan or attrs.keys() & set(_CODED_BY[1:]):
-        column = functools.partial(_lazily, array, result.dtype)
+        column = functools.partial(_decoding_column, array, result.dtype)
     return replace(array, dtype=result.dtype, attrs=dict(result.attrs), column=column)
 
 
@@ -110,28 +110,32 @@ def _decode(attrs: Mapping[str, Any], values: Array) -> xr.Variable:
     return xr.decode_cf(xr.Dataset({"v": variable}), decode_coords=False)["v"].variable.load()
 
 
-def _values(attrs: Mapping[str, Any], label: str, dtype: np.dtype[Any], stored: Array) -> Array:
+def _decoded_values(
+    attrs: Mapping[str, Any], label: str, dtype: np.dtype[Any], stored: Array
+) -> Array:
     if not stored.size:
         return stored.astype(dtype)
     # Times come back from pandas read-only, and torch warns of those.
     return np.require(conform(_decode(attrs, stored).values, label, dtype), requirements="W")
 
 
-def _lazily(array: StoredArray, dtype: np.dtype[Any], axis: int) -> Column:
-    decode: Callable[[Array], Array] = functools.partial(_values, array.attrs, array.label, dtype)
+def _decoding_column(array: StoredArray, dtype: np.dtype[Any], axis: int) -> Column:
+    decode: Callable[[Array], Array] = functools.partial(
+        _decoded_values, array.attrs, array.label, dtype
+    )
     return ElementwiseView(array.column(axis), decode, dtype)
 
 
-def _in_memory(values: Array, axis: int) -> Column:
+def _memory_column(values: Array, axis: int) -> Column:
     return MemoryColumn(np.moveaxis(values, axis, 0) if axis else values)
 
 
-def _characters(array: StoredArray, raw: StoredArray) -> StoredArray:
+def _joined_characters(array: StoredArray, raw: StoredArray) -> StoredArray:
     """netCDF's strings, whose last axis counts single characters."""
     if raw.shape != (*array.shape, 1) or not array.size:
         return array
     texts = raw.column(0).load().reshape(array.shape).view(f"S{array.shape[-1]}")[..., 0]
-    column = functools.partial(_in_memory, conform(texts, array.label, TEXT))
+    column = functools.partial(_memory_column, conform(texts, array.label, TEXT))
     return replace(
         array, shape=array.shape[:-1], dims=array.dims[:-1], column=column, as_bytes=None
     )

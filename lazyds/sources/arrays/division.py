@@ -9,7 +9,8 @@ from lazyds.fetch.locate import File
 from lazyds.source_protocol import Division, FilePart, Identity
 from lazyds.sources.arrays.table import JoinedFiles
 
-# The option that says how many others each file links to. Their digests follow its own.
+# The option of an `Identity` that says how many other files each file links to. In
+# `Identity.files`, their digests follow that file's own.
 LINKED = "linked"
 
 

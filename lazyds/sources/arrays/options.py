@@ -40,7 +40,7 @@ class ArrayOptions:
         return cls(axis, _dims(source.dims), bool(decode_cf), tuple(sorted(images)))
 
     def in_key(self) -> dict[str, Any]:
-        """Those that are set, so that the keys of sources without any stay as they were."""
+        """The options for a cache key. Defaults are left out, so that older caches are found."""
         given = {name: each for name, each in vars(self).items() if each}
         return given | ({} if self.sample_dim is None else {"sample_dim": self.sample_dim})
 
@@ -55,12 +55,13 @@ def _dims(dims: Any) -> tuple[tuple[str, tuple[str, ...]], ...]:
         is_list = isinstance(names, list | tuple) and all(n and isinstance(n, str) for n in names)
         return is_list and len(set(names)) == len(names)
 
-    pairs: list[Any] = (
-        list(dims.items()) if isinstance(dims, Mapping) else [] if dims is None else [(0, 0)]
-    )
-    if not all(isinstance(pattern, str) and is_names(names) for pattern, names in pairs):
+    if dims is None:
+        return ()
+    if not isinstance(dims, Mapping) or not all(
+        isinstance(pattern, str) and is_names(names) for pattern, names in dims.items()
+    ):
         raise SourceError(
             "dims must map each pattern to a tuple of distinct names, one for each axis, such as "
             f"{{'fields/*': ('sample', 'y', 'x')}}, not {dims!r}."
         )
-    return tuple((pattern, tuple(names)) for pattern, names in pairs)
+    return tuple((pattern, tuple(names)) for pattern, names in dims.items())

@@ -39,12 +39,12 @@ def with_sparse_rows(file: ArrayFile) -> ArrayFile:
     arrays, attrs = dict(file.arrays), dict(file.attrs)
     for prefix in (name.removesuffix("format") for name in arrays if name.endswith("format")):
         if {f"{prefix}data", f"{prefix}shape"} <= arrays.keys():
-            require_rows(file, prefix)
+            require_stored_by_row(file, prefix)
     for prefix in sparse_prefixes(list(arrays)):
         data, indices, edges = (arrays[prefix + name] for name in ("data", "indices", "indptr"))
         if any(len(each.shape) != 1 or each.ragged for each in (data, indices, edges)):
             continue
-        require_rows(file, prefix)
+        require_stored_by_row(file, prefix)
         bounds = edges.column(0).load()
         counts: Array = np.diff(bounds.astype(np.int64) if bounds.dtype.kind in "iu" else [0, -1])
         if (counts < 0).any() or bounds[:1].any() or not counts.sum() == data.size == indices.size:
@@ -70,8 +70,12 @@ def with_sparse_rows(file: ArrayFile) -> ArrayFile:
     return replace(file, arrays=arrays, attrs=attrs)
 
 
-def require_rows(file: ArrayFile, prefix: str) -> None:
-    """10x calls its cells columns, and names no format. Those that name one have cells in rows."""
+def require_stored_by_row(file: ArrayFile, prefix: str) -> None:
+    """Raise if a sparse matrix says that it is in a format other than CSR.
+
+    One that names no format passes. 10x Genomics writes those, with a sample for each `indptr`
+    entry, although it calls them columns.
+    """
     said = [file.attrs.get(prefix + name) for name in FORMAT_ATTRS]
     if (own := file.arrays.get(f"{prefix}format")) and not own.shape:
         said.append(own.column(0).load())

@@ -23,7 +23,7 @@ _MANY_DATASETS, _MANY_GROUPS = 16, 4
 def review_arrays(
     table: Table, options: ArrayOptions, label: str, files: int, *, chosen: bool
 ) -> Review:
-    """The review of what was read from so many files."""
+    """Doubts about a table, and whether its cache is outdated. `files` is how many were read."""
     along = {name: each for name, each in table.fields.items() if each.dims[:1] == (SAMPLE,)}
     doubts = []
     if along and not options.names_layout:
@@ -33,7 +33,11 @@ def review_arrays(
 
 
 def _is_outdated(table: Table, along: dict[str, Field]) -> bool:
-    """Whether it has a sample for each non-zero, or packed numbers that have lost their attrs."""
+    """Whether a cache shows a misreading that has since been mended.
+
+    Those are a sparse matrix with a sample for each non-zero value, and packed numbers or times
+    that were joined without the attrs that decode them.
+    """
     prefixes = sparse_prefixes(list(table.fields))
     by_value = any(f"{p}data" in along and f"{p}indptr" not in along for p in prefixes)
     dropped = table.attrs.get(LEFT_OUT)

@@ -14,15 +14,10 @@ from lazyds.model.column import TEXT, Column, RowsView
 from lazyds.model.runs import offsets_of
 from lazyds.model.table import SAMPLE, Field, Ragged, Table
 from lazyds.model.views import ElementwiseView, JoinedView
-from lazyds.sources.arrays.axes import (
-    name_dimensions,
-    sample_axes,
-    unequal,
-    with_axis_first,
-    with_dims,
-)
-from lazyds.sources.arrays.choosing import without_misfits
-from lazyds.sources.arrays.decoding import decoded, promoted
+from lazyds.sources.arrays.axes import sample_axes, unequal_lengths, with_axis_first
+from lazyds.sources.arrays.choosing import without_misfit_scales
+from lazyds.sources.arrays.decoding import cf_decoded, with_common_floats
+from lazyds.sources.arrays.dimensions import name_dimensions, with_dims
 from lazyds.sources.arrays.each_file import as_single_samples
 from lazyds.sources.arrays.options import EACH_FILE, ArrayOptions
 from lazyds.sources.arrays.ragged import with_images, with_sparse_rows
@@ -56,12 +51,6 @@ class JoinedFiles(NamedTuple):
     lengths: list[int]
 
 
-def table_of(
-    files: Sequence[ArrayFile], options: ArrayOptions, *, chosen: bool, group: str = ""
-) -> Table:
-    return join_files(files, options, chosen=chosen, group=group).table
-
-
 def join_files(
     files: Sequence[ArrayFile], options: ArrayOptions, *, chosen: bool, group: str = ""
 ) -> JoinedFiles:
@@ -72,9 +61,10 @@ def join_files(
         group: What the names of the files' dimensions start with, and their arrays' names do not.
     """
     files = _prepared(files, options)
+    # A coordinate that nobody asked for must not stop the join: it goes, and the join starts again.
     while True:
         try:
-            return _joined(files, options, chosen, group)
+            return _join_once(files, options, chosen, group)
         except _Disagreement as error:
             name = error.name
             if not any(name in file.unasked for file in files):
@@ -90,7 +80,7 @@ def join_files(
         ]
 
 
-def _joined(
+def _join_once(
     files: Sequence[ArrayFile], options: ArrayOptions, chosen: bool, group: str
 ) -> JoinedFiles:
     # A last file may have so few rows that it would not show which arrays hold the samples.
@@ -110,11 +100,11 @@ def _joined(
             own = [part.column(0) for part in parts]
             columns[name] = JoinedView(own) if len(own) > 1 else own[0]
         else:
-            columns[name] = _shared(name, parts, lengths)
+            columns[name] = _constant_column(name, parts, lengths)
             if columns[name].shape != each.shape:
                 each = replace(each, shape=(0,), dims=(SAMPLE,))
                 along.add(name)
-        arrays[name] = replace(each, attrs=_common(parts, name, left_out))
+        arrays[name] = replace(each, attrs=_common_attrs(parts, name, left_out))
         if each.ragged:
             rows[name] = [part.ragged() for part in parts if part.ragged]
     dims = name_dimensions(arrays, along, model.label, group)
@@ -123,7 +113,7 @@ def _joined(
         is_coord = each.is_coord or name == SAMPLE or each.dims == (name,)
         fields[name] = Field(dims[name], columns[name], each.attrs, is_coord and not each.ragged)
     ragged = {dims[name][0]: _joined_rows(parts) for name, parts in rows.items()}
-    attrs = _common(files, "", left_out)
+    attrs = _common_attrs(files, "", left_out)
     if any("@" in name for name in left_out):
         _check_legends(files, Table(fields, ragged, attrs))
     if left_out:
@@ -137,8 +127,8 @@ def _joined(
 
 def _prepared(files: Sequence[ArrayFile], options: ArrayOptions) -> list[ArrayFile]:
     if options.decode_cf:
-        files = promoted([decoded(file) for file in files])
-    files = [with_dims(without_misfits(file), options) for file in files]
+        files = with_common_floats([cf_decoded(file) for file in files])
+    files = [with_dims(without_misfit_scales(file), options) for file in files]
     if options.sample_dim == EACH_FILE:
         files = as_single_samples(files, list(map(variable_name, options.images)))
     else:
@@ -154,7 +144,9 @@ def _aligned(file: ArrayFile, model: ArrayFile, axes: dict[str, int]) -> ArrayFi
             name, f"{name!r} is in {has.label} but not {lacks.label}. {_ONLY_IF_ALIKE}"
         )
     for name, each in file.arrays.items():
-        found, expected = (_form(array, axes.get(name)) for array in (each, model.arrays[name]))
+        found, expected = (
+            _form_text(array, axes.get(name)) for array in (each, model.arrays[name])
+        )
         # Files may order equally long axes differently, and only their names tell.
         others = model.arrays[name].dims
         if each.dims != others and sorted(map(str, each.dims)) == sorted(map(str, others)):
@@ -167,18 +159,21 @@ def _aligned(file: ArrayFile, model: ArrayFile, axes: dict[str, int]) -> ArrayFi
             )
     along = {name: with_axis_first(file.arrays[name], axes[name]) for name in sorted(axes)}
     if len({each.shape[0] for each in along.values()}) > 1:
-        raise unequal(along, file.label)
+        raise unequal_lengths(along, file.label)
     return replace(file, arrays=file.arrays | along)
 
 
-def _form(array: StoredArray, sample_axis: int | None) -> str:
+def _form_text(array: StoredArray, sample_axis: int | None) -> str:
     sizes = [SAMPLE if axis == sample_axis else str(n) for axis, n in enumerate(array.shape)]
     kind = "text" if array.dtype == TEXT else array.dtype
     return f"{'ragged ' * bool(array.ragged)}{kind} of shape ({', '.join(sizes)})"
 
 
-def _shared(name: str, parts: Sequence[StoredArray], lengths: list[int]) -> Column:
-    """An array that all files have alike. A scalar that differs goes to each of its file's rows."""
+def _constant_column(name: str, parts: Sequence[StoredArray], lengths: list[int]) -> Column:
+    """An array that is not along `sample`, and so must be equal in all the files.
+
+    A scalar may differ. It then becomes a variable along `sample`, repeated for each file's rows.
+    """
     column = parts[0].column(0)
     first = column.load() if len(parts) > 1 else None
     for part in parts[1:]:
@@ -224,7 +219,7 @@ def _check_legends(files: Sequence[ArrayFile], table: Table) -> None:
         raise SourceError(*error.args) from None
 
 
-def _common(
+def _common_attrs(
     parts: Sequence[StoredArray | ArrayFile], name: str, left_out: dict[str, str]
 ) -> dict[str, Any]:
     all_attrs = [part.attrs for part in parts]

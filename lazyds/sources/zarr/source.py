@@ -15,11 +15,11 @@ from lazyds.fetch.workspace import FileDigest, Workspace
 from lazyds.model.runs import Rows
 from lazyds.model.table import Table
 from lazyds.source_protocol import Identity, Review
-from lazyds.sources.arrays.choosing import choose
+from lazyds.sources.arrays.choosing import choose_arrays
 from lazyds.sources.arrays.options import ArrayOptions, Dims, SampleDim
 from lazyds.sources.arrays.review import review_arrays
 from lazyds.sources.arrays.stored import ArrayFile
-from lazyds.sources.arrays.table import table_of
+from lazyds.sources.arrays.table import join_files
 from lazyds.sources.options import freeze_options, frozen_names, group_path, source_class
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.sources.variable_names import Keys, paths_by_name
@@ -95,7 +95,7 @@ class Zarr:
             for array in arrays:
                 array.before_read = partial(_witness, workspace, array)
         try:
-            return table_of([file], ArrayOptions.of(self), chosen=self.keys is not None)
+            return join_files([file], ArrayOptions.of(self), chosen=self.keys is not None).table
         finally:
             for array in arrays:
                 array.before_read = None
@@ -161,7 +161,7 @@ class Zarr:
             index = SavedIndex.made(workspace, "index", place.name, key, lambda i: _count(rows, i))
             return index["counts"]
 
-        file = choose(describe(files.label, nodes, arrays, measure), self.keys)
+        file = choose_arrays(describe(files.label, nodes, arrays, measure), self.keys)
         for name, why in file.left_out.items():
             raise SourceError(
                 f"{name!r} in {files.label} cannot be read: {why}. To do without it, choose the "

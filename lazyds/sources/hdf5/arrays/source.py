@@ -95,14 +95,14 @@ class HDF5:
         return Identity(files[0].stem, digests, self.keys, options | ArrayOptions.of(self).in_key())
 
     def read(self, workspace: Workspace) -> Table:
-        return self._joined(workspace).table
+        return self._join_files(workspace).table
 
     def _divide(self, workspace: Workspace) -> Division:
-        joined = self._joined(workspace)
+        joined = self._join_files(workspace)
         files = find_files(workspace, self.path, self.checksum, self.unpacked_checksum)
         return divide(joined, files, self.identify(workspace))
 
-    def _joined(self, workspace: Workspace) -> JoinedFiles:
+    def _join_files(self, workspace: Workspace) -> JoinedFiles:
         files = find_files(workspace, self.path, self.checksum, self.unpacked_checksum)
         pairs = zip(files, source_files(workspace, files), strict=True)
         walks = [self._walk(workspace, *pair) for pair in pairs]
