@@ -71,12 +71,13 @@ class CIFAR:
     Attributes:
         path: The archive, the folder that it unpacks to, or a folder that holds either.
             A URL is downloaded whole.
-        split: Which images. `"validation"` takes them out of the training set.
+        split: Which images to read. CIFAR has no validation set of its own, so `"validation"`
+            takes some of the training images.
         checksum: `"algorithm:hexdigest"` of the archive, or for a folder a mapping from file name.
         unpacked_checksum: The same, of the tar that the archive unpacks to.
-        validation_fraction: The share of the training set, with as many of each class, that
-            `"validation"` has and `"train"` lacks. Give both the same.
-        seed: Seeds that choice, which is the one that BigGAN-PyTorch makes.
+        validation_fraction: The share of the training images that `"validation"` has and
+            `"train"` lacks. Each class gives equally many. Pass the same value for both splits.
+        seed: Seeds the choice of those images, which are the ones that BigGAN-PyTorch chooses.
 
     Examples:
         Describe a training set and a validation set that do not overlap. `lazyds.open` reads each.
@@ -113,7 +114,7 @@ class CIFAR:
     def identify(self, workspace: Workspace) -> Identity:
         name, files, _ = self._locate(workspace)
         options: dict[str, Any] = {"split": self.split}
-        if self._draws:
+        if self._holds_out:
             options.update(validation_fraction=float(self.validation_fraction), seed=int(self.seed))
         digests = [workspace.digest(file) for file in files]
         return Identity(f"{name}-{self.split}", digests, options=options)
@@ -126,14 +127,14 @@ class CIFAR:
             if edition is None:
                 _save(stage, *_in_archive(local[0], test))
             else:
-                _save(stage, edition, ((_load(f, 0, f.stamp.size), f.label) for f in local))
+                _save(stage, edition, (_load(f, 0, f.stamp.size, f.label) for f in local))
 
         key = [_VERSION, test, [[file.path, file.stamp] for file in local]]
         stage = SavedIndex.made(workspace, "samples", name, key, save)
-        columns: dict[str, Column] = {name: stage.column(name) for name in ("image", *stage.facts)}
-        if self._draws:
-            rows = self._rows(stage["label"])
-            columns = {name: RowsView(column, rows) for name, column in columns.items()}
+        columns: dict[str, Column] = {each: stage.column(each) for each in ("image", *stage.facts)}
+        if self._holds_out:
+            rows = self._split_rows(stage["label"])
+            columns = {each: RowsView(column, rows) for each, column in columns.items()}
         found = {"image": Field((SAMPLE, "channel", "y", "x"), columns["image"])}
         attrs = {}
         for variable, classes in stage.facts.items():
@@ -144,10 +145,10 @@ class CIFAR:
         return Table(found, attrs=attrs)
 
     @property
-    def _draws(self) -> bool:
+    def _holds_out(self) -> bool:
         return self.split != "test" and self.validation_fraction > 0
 
-    def _rows(self, labels: Array) -> Rows:
+    def _split_rows(self, labels: Array) -> Rows:
         classes = [np.flatnonzero(labels == number) for number in range(labels.max() + 1)]
         each = int(len(labels) * self.validation_fraction) // len(classes)
         if not 1 <= each <= min(map(len, classes)):
@@ -218,54 +219,54 @@ def _in_archive(file: LocalFile, test: bool) -> tuple[_Edition, Iterator[tuple[A
         if edition.meta in spans:
             if missing := [name for name in names if name not in spans]:
                 raise SourceError(f"{file.label} lacks {', '.join(missing)}. {_AGAIN}")
-            labels = {name: f"{name} in {file.label}" for name in names}
-            return edition, ((_load(file, *spans[n], labels[n]), labels[n]) for n in names)
+            return edition, (_load(file, *spans[n], f"{n} in {file.label}") for n in names)
     raise SourceError(
         f"{file.label} is not CIFAR-10 or CIFAR-100 for Python: it has neither batches.meta nor "
         "meta. Download that version, or open a tar of image files with lazyds.Images."
     )
 
 
-def _load(file: LocalFile, offset: int, size: int, label: str | None = None) -> Any:
+def _load(file: LocalFile, offset: int, size: int, where: str) -> tuple[Any, str]:
+    """What one pickle holds, and `where`, which names it in messages."""
     data = bytearray(size)
     file.read_into([(offset, memoryview(data))])
-    return unpickle(io.BytesIO(data), label or file.label)
+    return unpickle(io.BytesIO(data), where), where
 
 
 def _save(stage: SavedIndex, edition: _Edition, pickles: Iterator[tuple[Any, str]]) -> None:
     """Turn `meta` and the batches after it into arrays that can be mapped."""
-    meta, label = next(pickles)
+    meta, where = next(pickles)
     classes = {
-        variable: [_text(name) for name in _entry(meta, key, label)]
+        variable: [_text(name) for name in _entry(meta, key, where)]
         for variable, (_, key) in edition.labels.items()
     }
     arrays: dict[str, list[Array]] = {"image": [], **{variable: [] for variable in classes}}
-    for batch, label in pickles:
-        data = np.asarray(_entry(batch, "data", label))
+    for batch, where in pickles:
+        data = np.asarray(_entry(batch, "data", where))
         if data.dtype != np.uint8 or data.shape[1:] != (np.prod(_SHAPE),):
             raise SourceError(
-                f"{label} holds {data.dtype} data of shape {data.shape}, and no rows of 3072 "
-                f"bytes. {_AGAIN}"
+                f"{where} holds {data.dtype} data of shape {data.shape}, but CIFAR has rows of "
+                f"3072 bytes. {_AGAIN}"
             )
         arrays["image"].append(data.reshape(-1, *_SHAPE))
         for variable, (key, _) in edition.labels.items():
-            numbers, known = list(_entry(batch, key, label)), range(len(classes[variable]))
+            numbers, known = list(_entry(batch, key, where)), range(len(classes[variable]))
             if len(numbers) != len(data) or not all(number in known for number in numbers):
                 raise SourceError(
-                    f"The {key} in {label} are not one class below {len(known)} for each of its "
+                    f"The {key} in {where} are not one class below {len(known)} for each of its "
                     f"{len(data)} images. {_AGAIN}"
                 )
             arrays[variable].append(np.array(numbers, np.int64))
     stage.save(classes, **{name: np.concatenate(parts) for name, parts in arrays.items()})
 
 
-def _entry(pickled: Any, key: str, label: str) -> list[Any] | Array:
+def _entry(pickled: Any, key: str, where: str) -> list[Any] | Array:
     # Keys are bytes in a copy that was loaded and saved again by Python 3.
     value = pickled.get(key, pickled.get(key.encode())) if isinstance(pickled, dict) else None
     if isinstance(value, PickledArray):
-        return value.values(label)
+        return value.values(where)
     if not isinstance(value, list):
-        raise SourceError(f"{label} is no CIFAR file: it has no list {key!r}. {_AGAIN}")
+        raise SourceError(f"{where} is not a CIFAR file: it has no list {key!r}. {_AGAIN}")
     return value
 
 

@@ -22,7 +22,7 @@ from lazyds.sources.hdf5.foreign import HEAD_BYTES, refuse_other_format
 from lazyds.sources.hdf5.handles import is_hdf5, opened
 from lazyds.sources.hdf5.records.source import Records
 from lazyds.sources.images.source import Images
-from lazyds.sources.npy import MAGIC
+from lazyds.sources.npy import NPY_MAGIC
 from lazyds.sources.numpy import NumPy
 from lazyds.sources.samples.source import Samples
 from lazyds.sources.zarr.files import NODE_FILES, ZipFiles
@@ -93,7 +93,7 @@ def _kind_by_bytes(workspace: Workspace, first: File, group: str) -> str:
     with buffered(content) as reader:
         head = reader.read(HEAD_BYTES)
     refuse_compressed(content, head)
-    if head.startswith(MAGIC):
+    if head.startswith(NPY_MAGIC):
         return "numpy"
     if head.startswith(ZIP_MAGIC):
         state = [content.label, content.stamp]

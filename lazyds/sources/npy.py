@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from lazyds.sources.variable_names import collision, variable_name
 from lazyds.storage.checksums import BLOCK_BYTES
 from lazyds.storage.local import LocalFile
 
-MAGIC = b"\x93NUMPY"
+NPY_MAGIC = b"\x93NUMPY"
 _AGAIN = "It is damaged or cut short. Copy or download it again."
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
 
@@ -49,6 +49,10 @@ class _Header:
         with contextlib.suppress(UnicodeError):
             stored = stored.encode("latin-1").decode() if self.is_utf8 else stored
         return variable_name(stored)
+
+
+# Gives the file that holds an array's bytes, and its header there. It may have to unpack them.
+_Locate: TypeAlias = Callable[[], tuple[LocalFile, _Header]]
 
 
 class NpyFileColumn(Column):
@@ -121,24 +125,24 @@ def describe_file(workspace: Workspace, file: LocalFile, chosen: bool) -> ArrayF
     return ArrayFile(file.label, arrays, left_out=left_out)
 
 
-def _column(locate: Any, field: tuple[str, ...], axis: int) -> Column:
+def _column(locate: _Locate, field: tuple[str, ...], axis: int) -> Column:
     file, header = locate()
     return NpyFileColumn(file, header, field, axis)
 
 
-def _members(workspace: Workspace, file: LocalFile) -> Iterator[tuple[str, _Header, Any]]:
-    """Each array's name and header, and a call that gives its file and its header there."""
+def _members(workspace: Workspace, file: LocalFile) -> Iterator[tuple[str, _Header, _Locate]]:
+    """Each array's name and header, and the call that locates its values."""
     with file.open() as handle:
-        if handle.read(len(MAGIC)) == MAGIC:
+        if handle.read(len(NPY_MAGIC)) == NPY_MAGIC:
             handle.seek(0)
             header = _header(handle, file.label, file.stamp.size)
             yield "data", header, lambda: (file, header)
             return
         try:
             with zipfile.ZipFile(handle) as archive:
-                for member in (
-                    each for each in archive.infolist() if each.filename.endswith(".npy")
-                ):
+                for member in archive.infolist():
+                    if not member.filename.endswith(".npy"):
+                        continue
                     with archive.open(member) as content:
                         label = f"{member.filename[:-4]!r} in {file.label}"
                         header = _header(content, label, member.file_size)
@@ -151,14 +155,17 @@ def _members(workspace: Workspace, file: LocalFile) -> Iterator[tuple[str, _Head
             ) from error
 
 
+def parse_header(content: IO[bytes]) -> tuple[tuple[int, int], Shape, bool, np.dtype[Any]]:
+    """A `.npy` file's version and shape, whether it is in Fortran order, and its dtype."""
+    npy = np.lib.format
+    version = npy.read_magic(content)
+    read = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+    return version, *read(content)
+
+
 def _header(content: IO[bytes], label: str, size: int) -> _Header:
     try:
-        version = np.lib.format.read_magic(content)
-        is_first = version == (1, 0)
-        read = (
-            np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
-        )
-        shape, is_fortran, dtype = read(content)
+        version, shape, is_fortran, dtype = parse_header(content)
     except (ValueError, SyntaxError, TokenError) as error:
         raise SourceError(f"{label} has no valid header ({error}). {_AGAIN}") from error
     needed = content.tell() + math.prod(shape) * dtype.itemsize

@@ -20,14 +20,17 @@ from lazyds.sources.variable_names import Keys, paths_by_name
 class NumPy:
     """Arrays in `.npy` and `.npz` files, read in place. Nothing is ever unpickled.
 
-    A `.npy` file gives the variable `data`, and each field of a structured type gives one.
+    A `.npy` file gives the variable `data`, and a `.npz` file a variable for each array. Each
+    field of a structured type becomes a variable of its own.
 
     Attributes:
         path: A path, a URL, a glob or a list of them. Several files are joined along `sample`.
             A URL is downloaded whole.
         keys: The arrays to read: a list of names, or a mapping from new name to name.
-        sample_dim: What counts the samples: an axis number, a name from `dims`, or `"file"`.
-        dims: Names for the axes of the arrays that match each pattern.
+        sample_dim: The axis that counts the samples, as an axis number or a name from `dims`.
+            `"file"` makes each file one sample.
+        dims: Names for the axes: a mapping from a pattern of array names to a name for each axis,
+            such as `{"data": ("sample", "y", "x")}`.
         checksum: `"algorithm:hexdigest"` of the file, or a mapping from file name to that.
 
     Examples:

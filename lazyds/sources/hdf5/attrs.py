@@ -6,7 +6,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from lazyds.sources.hdf5.types import true_rows
+from lazyds.sources.hdf5.types import native_rows
 from lazyds.sources.variable_names import name_text
 
 
@@ -55,7 +55,7 @@ def _plain(value: Any, obj: h5py.HLObject) -> Any:
     if isinstance(value, np.generic):
         return value.tobytes() if isinstance(value, np.void) else value
     if isinstance(base := h5py.check_vlen_dtype(value.dtype), np.dtype):
-        value = true_rows(value, base)
+        value = native_rows(value, base)
     if value.dtype.kind in "OSV":
         return [_plain(each, obj) for each in value] if value.ndim else _plain(value[()], obj)
     # By its string, so that the dtype loses h5py's metadata too.

@@ -20,10 +20,10 @@ def is_hollow(declared: int, stored: int, allowed: int) -> bool:
     return declared > allowed and declared > _MOST_RATIO * stored
 
 
-def hollow(what: str, declared: int, stored: int) -> SourceError:
-    """The error for what `is_hollow`."""
+def hollow_error(what: str, declared: int, stored: int) -> SourceError:
+    """The error for a dataset that `is_hollow`."""
     return SourceError(
         f"{what} declares {format_bytes(declared)} in a file of only {format_bytes(stored)}. The "
-        "file is damaged, or that was never written. Copy it again, or resize the dataset to what "
-        "was written."
+        "file is damaged, or the data was never written. Copy it again, or resize the dataset to "
+        "what was written."
     )

@@ -29,10 +29,10 @@ def is_verbatim(stored: h5py.h5t.TypeID) -> bool:
     return not stored.dtype.hasobject and stored == h5py.h5t.py_create(stored.dtype, logical=True)
 
 
-def true_rows(rows: Array, base: np.dtype[np.generic]) -> Array:
-    """The rows that h5py read from a variable-length type of `base`, with their true values.
+def native_rows(rows: Array, base: np.dtype[np.generic]) -> Array:
+    """The rows that h5py read from a variable-length type of `base`, with the right values.
 
-    h5py labels those in the other byte order as native.
+    h5py gives rows that are stored in the other byte order a native dtype, without swapping them.
     """
     if base.isnative or not _h5py_mislabels():
         return rows
@@ -44,7 +44,7 @@ def true_rows(rows: Array, base: np.dtype[np.generic]) -> Array:
 
 @functools.cache
 def _h5py_mislabels() -> bool:
-    # Asked of h5py itself, so that its mending of this does not make ours wrong.
+    # Tried out and not assumed, so that the rows are not swapped twice once h5py is mended.
     foreign = np.dtype(np.int16).newbyteorder()
     with h5py.File(io.BytesIO(), "w") as file:
         dataset = file.create_dataset("probe", (1,), h5py.vlen_dtype(foreign))

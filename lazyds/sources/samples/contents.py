@@ -16,7 +16,7 @@ from lazyds.imaging.tiff import TIFF_MAGIC
 from lazyds.model.column import Array
 from lazyds.progress import printable
 from lazyds.sources.archives.zip_reading import BadMemberError
-from lazyds.sources.npy import MAGIC
+from lazyds.sources.npy import NPY_MAGIC, parse_header
 from lazyds.sources.tables.numbers import whole_number
 
 # Enough for the header of a PNG, and of any `.npy` file without named fields.
@@ -46,7 +46,7 @@ def decode_int(data: memoryview, name: str) -> int:
 
 
 def is_npy(data: memoryview) -> bool:
-    return data[: len(MAGIC)] == MAGIC
+    return data[: len(NPY_MAGIC)] == NPY_MAGIC
 
 
 def is_png(data: memoryview) -> bool:
@@ -100,10 +100,7 @@ def _npy_layout(data: memoryview, size: int) -> tuple[ArrayForm, Any, int]:
 # NumPy parses a header as Python, which costs more than reading a small array.
 @functools.lru_cache(4096)
 def _npy_header(header: bytes) -> tuple[ArrayForm, Any]:
-    stream, npy = io.BytesIO(header), np.lib.format
-    is_first = npy.read_magic(stream) == (1, 0)
-    read = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
-    shape, is_fortran, dtype = read(stream)
+    _, shape, is_fortran, dtype = parse_header(io.BytesIO(header))
     if dtype.hasobject:
         raise ValueError("it holds Python objects, and lazyds never unpickles. Save numbers or str")
     if dtype.kind == "V" or dtype.char in "gG":

@@ -19,7 +19,7 @@ from lazyds.sources.dtypes import leaves
 from lazyds.sources.variable_names import variable_name
 from lazyds.sources.zarr.chunks import ChunkedArray
 from lazyds.sources.zarr.columns import ZarrColumn
-from lazyds.sources.zarr.files import joined
+from lazyds.sources.zarr.files import join_path
 from lazyds.sources.zarr.hierarchy import Node
 
 LONE_ARRAY = "data"
@@ -28,10 +28,10 @@ _DIMENSIONS = "_ARRAY_DIMENSIONS"
 Measure = Callable[[ZarrColumn], Rows]
 
 
-def describe(
+def describe_store(
     label: str, nodes: list[Node], arrays: Mapping[str, ChunkedArray], measure: Measure
 ) -> ArrayFile:
-    """What lies in the first of some nodes. `arrays` has their chunks, by path."""
+    """The arrays at and below `nodes[0]`. `arrays` has the chunks of each, by its path."""
     top = nodes[0].path
     described: dict[str, StoredArray] = {}
     attrs: dict[str, Any] = {}
@@ -40,7 +40,7 @@ def describe(
     for node in nodes:
         name = variable_name(node.path.removeprefix(top))
         if not node.is_array:
-            attrs |= {f"{name}.{k}" if name else k: v for k, v in _shown(node.attrs).items()}
+            attrs |= {f"{name}.{k}" if name else k: v for k, v in _user_attrs(node.attrs).items()}
             continue
         name = name or LONE_ARRAY
         try:
@@ -77,14 +77,16 @@ def _variables(
     for leaf in leaves(form.dtype):
         shape, dtype = (*form.shape, *leaf.shape), _value_dtype(leaf.dtype)
         column = functools.partial(_column, array, shape, dtype, leaf.field)
-        attrs = _shown(node.attrs) if leaf.field else _attrs(node, array, dims)
+        attrs = _user_attrs(node.attrs) if leaf.field else _attrs(node, array, dims)
         each = StoredArray(
             array.label, shape, dtype, attrs, (*dims, *[None] * len(leaf.shape)), column
         )
         if leaf.dtype.kind == "S":
-            each = replace(each, as_bytes=functools.partial(_fixed, each, array, leaf))
+            each = replace(each, as_bytes=functools.partial(_fixed_as_bytes, each, array, leaf))
         elif leaf.dtype.kind == "O" and len(shape) == 1:
-            each = replace(each, as_bytes=functools.partial(_variable, each, array, measure))
+            each = replace(
+                each, as_bytes=functools.partial(_varying_as_bytes, each, array, measure)
+            )
         yield leaf.field, each
 
 
@@ -99,7 +101,7 @@ def _column(
     return ZarrColumn(array, axis, axis_first(shape, axis), np.dtype(dtype), fields)
 
 
-def _fixed(text: StoredArray, array: ChunkedArray, leaf: Any) -> StoredArray:
+def _fixed_as_bytes(text: StoredArray, array: ChunkedArray, leaf: Any) -> StoredArray:
     shape = (*text.shape, leaf.dtype.itemsize)
     column = functools.partial(_column, array, shape, np.uint8, leaf.field)
     return replace(
@@ -107,7 +109,7 @@ def _fixed(text: StoredArray, array: ChunkedArray, leaf: Any) -> StoredArray:
     )
 
 
-def _variable(text: StoredArray, array: ChunkedArray, measure: Measure) -> StoredArray:
+def _varying_as_bytes(text: StoredArray, array: ChunkedArray, measure: Measure) -> StoredArray:
     rows = _column(array, text.shape, object, (), 0)
     counts = measure(rows)
     ragged = functools.partial(ragged_from, counts)
@@ -154,7 +156,7 @@ def _dims(node: Node, top: str, shapes: Mapping[str, Any]) -> tuple[str | None, 
     def qualified(name: str, size: int) -> str:
         group = node.path
         while len(group := group.rpartition("/")[0]) > len(top):
-            if shapes.get(path := joined(group, name)) == [size]:
+            if shapes.get(path := join_path(group, name)) == [size]:
                 return variable_name(path.removeprefix(top))
         return name
 
@@ -163,14 +165,15 @@ def _dims(node: Node, top: str, shapes: Mapping[str, Any]) -> tuple[str | None, 
     )
 
 
-def _shown(attrs: Mapping[str, Any]) -> dict[str, Any]:
+def _user_attrs(attrs: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in attrs.items() if k != _DIMENSIONS and not k.lower().startswith("_nc")}
 
 
 def _attrs(node: Node, array: ChunkedArray, dims: tuple[str | None, ...]) -> dict[str, Any]:
-    attrs, form = _shown(node.attrs), array.format
+    attrs, form = _user_attrs(node.attrs), array.format
     if node.document["zarr_format"] == 2:
-        # xarray keeps `_FillValue` there. To other writers it is the usual 0, and not missing data.
+        # xarray stores `_FillValue` as the array's fill value. From other writers that is
+        # usually 0, and does not mark missing data.
         is_xarrays = _DIMENSIONS in node.attrs or any(dims)
         if is_xarrays and form.fill_value is not None and form.dtype.kind in "iufc":
             attrs["_FillValue"] = form.fill_value

@@ -16,15 +16,15 @@ from lazyds.model.column import Allowance, Array
 from lazyds.model.runs import Rows, group_by
 from lazyds.progress import progress
 from lazyds.sources.zarr.codecs import ChunkFormat, format_of
-from lazyds.sources.zarr.files import StoreFiles, joined
+from lazyds.sources.zarr.files import StoreFiles, join_path
 from lazyds.sources.zarr.hierarchy import Node
 from lazyds.sources.zarr.keys import (
     PAGE_FILES,
     DigestLog,
     KeyedStates,
-    changed,
-    code_of,
+    changed_error,
     keyed_states,
+    state_code,
 )
 from lazyds.sources.zarr.remote import CONCURRENT_REQUESTS
 from lazyds.threads import cached_property, read_ahead
@@ -41,7 +41,10 @@ _SPAN_BYTES = 8 << 20
 
 
 class KeptChunks:
-    """Decoded chunks that a read left part of. Their bytes are read anyway, so none is stale."""
+    """Decoded chunks of which a read used only a part, kept for later reads.
+
+    A chunk's stored bytes are still read and compared each time, so none is ever stale.
+    """
 
     def __init__(self, allowance: Allowance) -> None:
         self.allowance = allowance
@@ -156,7 +159,7 @@ class ChunkedArray:
                 found = states
                 if not self.files.is_remote:
                     found = self.log.digests(self.files, page, names, states)
-                self.keyed.set(numbers[at], np.array(list(map(code_of, states)), np.uint64))
+                self.keyed.set(numbers[at], np.array(list(map(state_code, states)), np.uint64))
                 digest.update(json.dumps([numbers[at].tolist(), found]).encode())
                 any_absent |= not all(states)
                 advance(len(at))
@@ -169,14 +172,14 @@ class ChunkedArray:
         return np.array([math.prod(grid[axis + 1 :]) for axis in range(len(grid))], np.int64)
 
     def _name(self, file: Cell) -> str:
-        return joined(self.path, self.format.file_name(file))
+        return join_path(self.path, self.format.file_name(file))
 
     def _names(self, numbers: Rows) -> list[str]:
         places = numbers[:, None] // np.maximum(1, self._strides()) % np.array(self.file_grid, int)
         return [self._name(tuple(file)) for file in places.tolist()]
 
     def _check_presence(self) -> None:
-        """Chunks are absent too when their store is, and those are no fill values."""
+        """Raise if the whole store has gone. Its chunks would otherwise read as fill values."""
         if not self.files.states([self.described_by])[0]:
             raise MissingFileError(
                 f"{self.label} has gone since lazyds opened it. Restore it, and open it again."
@@ -189,14 +192,16 @@ class ChunkedArray:
         code: int,
         use: Callable[[Cell, EncodedChunk | None], None],
     ) -> bool:
-        """Gives whether the file held all of these chunks."""
+        """Call `use` for these chunks of one file, and tell whether it held them all."""
         is_shard, is_full = self.format.index_span is not None, True
         if is_shard and not code and not self.files.is_remote:
-            # Its index and its chunks are separate reads.
-            code = code_of(self.files.states([name])[0])
-        with self._holding(name, code):
+            # The index and the chunks are separate reads, so the shard must not change between.
+            code = state_code(self.files.states([name])[0])
+        with self._requiring_state(name, code):
             pieces = (
-                self._unsharded(name, cells) if is_shard else [(cells[0], self.files.read(name))]
+                self._chunks_in_shard(name, cells)
+                if is_shard
+                else [(cells[0], self.files.read(name))]
             )
             for cell, content in pieces:
                 is_full &= content is not None
@@ -204,10 +209,10 @@ class ChunkedArray:
         return is_full
 
     @contextlib.contextmanager
-    def _holding(self, name: str, code: int) -> Iterator[None]:
+    def _requiring_state(self, name: str, code: int) -> Iterator[None]:
         def check() -> None:
-            if code and code != code_of(self.files.states([name])[0]):
-                raise changed(f"The chunk {name} of {self.label}")
+            if code and code != state_code(self.files.states([name])[0]):
+                raise changed_error(f"The chunk {name} of {self.label}")
 
         try:
             yield
@@ -217,7 +222,7 @@ class ChunkedArray:
             raise
         check()
 
-    def _unsharded(self, name: str, cells: list[Cell]) -> Iterator[tuple[Cell, bytes | None]]:
+    def _chunks_in_shard(self, name: str, cells: list[Cell]) -> Iterator[tuple[Cell, bytes | None]]:
         form = self.format
         if (content := self.files.read(name, form.index_span)) is None:
             yield from zip(cells, itertools.repeat(None))

@@ -53,7 +53,7 @@ class ChunkFormat:
         self._index_crcs = 0
         codecs = [_named(each) for each in document.get("codecs", ())]
         if len(codecs) == 1 and codecs[0]["name"] == _SHARDING:
-            codecs = self._unshard(codecs)
+            codecs = self._read_inside_shards(codecs)
         if 0 in self.chunk_shape and 0 not in self.shape:
             raise ValueError("its chunks are empty")
         pairs = zip(file_shape, self.chunk_shape, strict=True)
@@ -63,7 +63,7 @@ class ChunkFormat:
             self.fill[()] = self.fill_value
         elif self.dtype.kind in "OmM":
             self.fill[()] = b"" if self.dtype.kind == "O" else "NaT"
-        # The codec, where a chunk is nothing but what that makes of values as NumPy lays them out.
+        # Set where a chunk is just C-ordered values through one codec, which can decode in place.
         self._sole_codec: Any = None
         steps = self._steps_v3(codecs) if codecs else self._steps_v2(array)
         self._steps = steps or [self._through_zarr(document, codecs)]
@@ -77,7 +77,7 @@ class ChunkFormat:
         if (
             room is not None
             and self._fits(room)
-            and _size(self._sole_codec, content) == room.nbytes
+            and _decoded_size(self._sole_codec, content) == room.nbytes
         ):
             self._sole_codec.decode(content, room.reshape(-1).view(np.uint8))
             return room
@@ -96,8 +96,11 @@ class ChunkFormat:
         is_alike = (room.shape, room.dtype) == (self.chunk_shape, self.dtype)
         return self._sole_codec is not None and is_alike and room.flags.c_contiguous
 
-    def _unshard(self, codecs: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Take the chunks of shards for the unit, if their index is of the usual kind."""
+    def _read_inside_shards(self, codecs: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Make a shard's inner chunks the unit of reading, and give their codecs.
+
+        With an unusual kind of index nothing changes, and zarr-python decodes whole shards.
+        """
         options = codecs[0]["configuration"]
         first, *rest = map(_named, options["index_codecs"])
         if first["configuration"].get("endian") == "big" or first["name"] != "bytes":
@@ -204,7 +207,7 @@ def _decoder(codec: Any) -> Step:
     return blosc if codec.codec_id == "blosc" else codec.decode
 
 
-def _size(codec: Any, content: bytes) -> int | None:
+def _decoded_size(codec: Any, content: bytes) -> int | None:
     """How many bytes a chunk's header says that it decodes to, if it is whole and says."""
     if codec.codec_id == "blosc" and len(content) >= 16:
         size, _, stored = struct.unpack_from("<III", content, 4)

@@ -34,7 +34,7 @@ class ZarrColumn(Column):
         self.shape, self.dtype = shape, dtype
         if chunk_shape := array.format.chunk_shape:
             self.block_rows = self.grain = max(1, min(chunk_shape[axis], shape[0]))
-        # From now on it must learn of each key that is made.
+        # Holding the states keeps them alive, so that reads here obey any key that is made later.
         self._keyed, self._kept = array.keyed, array.kept
         self.has_chunk_key = array.is_keyed
 

@@ -55,7 +55,7 @@ class StoreFiles(Protocol):
         """What stands for a file's content in a key."""
 
 
-def joined(*parts: str) -> str:
+def join_path(*parts: str) -> str:
     return "/".join(filter(None, parts))
 
 
@@ -109,7 +109,8 @@ class FolderFiles:
         try:
             yield path
         except (FileNotFoundError, NotADirectoryError):
-            # As git-annex leaves what it has not fetched. That is no chunk of fill values.
+            # git-annex leaves a broken link for a file that it has not fetched. That must not
+            # read as an absent chunk, which means fill values.
             if os.path.islink(path):
                 raise MissingFileError(
                     f"{path} is a link to a file that does not exist. Fetch or restore that file."

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from lazyds.errors import MissingFileError, SourceError
-from lazyds.sources.zarr.files import StoreFiles, joined
+from lazyds.sources.zarr.files import StoreFiles, join_path
 from lazyds.sources.zarr.remote import CONCURRENT_REQUESTS
 from lazyds.threads import read_ahead
 
@@ -59,8 +59,8 @@ def _no_store(files: StoreFiles, group: str) -> Exception:
         held = [name for name in files.names("") if _read_node(files, name)[0]]
         return SourceError(f"{files.label} has no group {group!r}. Choose from {held[:20]}.")
     return MissingFileError(
-        f"There is no Zarr store at {joined(files.label, group)}: it has no zarr.json, .zgroup or "
-        ".zarray. Check the path."
+        f"There is no Zarr store at {join_path(files.label, group)}: it has no zarr.json, "
+        ".zgroup or .zarray. Check the path."
     )
 
 
@@ -68,7 +68,9 @@ def _walk(files: StoreFiles, node: Node) -> Iterator[Node]:
     yield node
     if not node.is_array:
         names = [name for name in files.names(node.path) if not name.startswith(".z")]
-        jobs = (partial(_read_node, files, joined(node.path, n)) for n in names if n != "zarr.json")
+        jobs = (
+            partial(_read_node, files, join_path(node.path, n)) for n in names if n != "zarr.json"
+        )
         threads = CONCURRENT_REQUESTS if files.is_remote else 0
         for child, _ in list(read_ahead(jobs, threads, threads)):
             if child and child.document["zarr_format"] == node.document["zarr_format"]:
@@ -77,12 +79,12 @@ def _walk(files: StoreFiles, node: Node) -> Iterator[Node]:
 
 def _read_node(files: StoreFiles, path: str) -> tuple[Node | None, list[Node]]:
     """The node at a path, and any that its own file consolidates."""
-    if (document := _read_json(files, name := joined(path, "zarr.json"))) is not None:
+    if (document := _read_json(files, name := join_path(path, "zarr.json"))) is not None:
         node, *below = _nodes_v3(files, path, document, name)
         return node, below
-    for name in (joined(path, ".zarray"), joined(path, ".zgroup")):
+    for name in (join_path(path, ".zarray"), join_path(path, ".zgroup")):
         if (document := _read_json(files, name)) is not None:
-            attrs = _read_json(files, joined(path, ".zattrs"))
+            attrs = _read_json(files, join_path(path, ".zattrs"))
             return _node(files, path, document, attrs, name), []
     return None, []
 
@@ -91,18 +93,18 @@ def _nodes_v3(files: StoreFiles, path: str, document: Any, name: str) -> Iterato
     yield (node := _node(files, path, document, None, name))
     if not node.is_array and document.get(_CONSOLIDATED):
         for inner, each in _entries(files, name, document[_CONSOLIDATED]).items():
-            yield from _nodes_v3(files, joined(path, inner), each, name)
+            yield from _nodes_v3(files, join_path(path, inner), each, name)
 
 
 def _consolidated_v2(files: StoreFiles, top: str) -> list[Node]:
-    document = _read_json(files, name := joined(top, ".zmetadata"))
+    document = _read_json(files, name := join_path(top, ".zmetadata"))
     entries = {} if document is None else _entries(files, name, document)
     nodes = []
     for entry, each in entries.items():
         path, _, kind = entry.rpartition("/")
         if kind in (".zarray", ".zgroup"):
-            attrs = entries.get(joined(path, ".zattrs"))
-            nodes.append(_node(files, joined(top, path), each, attrs, name))
+            attrs = entries.get(join_path(path, ".zattrs"))
+            nodes.append(_node(files, join_path(top, path), each, attrs, name))
     return nodes
 
 

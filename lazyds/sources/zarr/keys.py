@@ -23,7 +23,7 @@ PAGE_FILES = 4096
 _PAGES_IN_MEMORY = 16
 
 
-def changed(label: str) -> SourceError:
+def changed_error(label: str) -> SourceError:
     return SourceError(
         f"{label} has changed while lazyds was using it, so old and new data could mix. Open the "
         "store again when nothing is writing to it."
@@ -63,7 +63,7 @@ def keyed_states(name: str) -> KeyedStates:
     return _keyed.setdefault(name, KeyedStates())
 
 
-def code_of(state: str) -> int:
+def state_code(state: str) -> int:
     """A state as a number that is never 0."""
     return xxhash.xxh3_64_intdigest(state.encode()) | 1
 
@@ -95,7 +95,7 @@ class DigestLog:
             found = list(read_ahead(jobs, threads, 2 * threads))
             for at, state in zip(new, files.states([names[at] for at in new]), strict=True):
                 if state != states[at]:
-                    raise changed(f"{files.label}/{names[at]}")
+                    raise changed_error(f"{files.label}/{names[at]}")
             fresh = dict(zip((entries[at] for at in new), found, strict=True))
             known.update(fresh)
             # In a read-only cache folder they are hashed each time.

@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote
 import xxhash
 
 from lazyds.errors import MissingFileError, SourceError
-from lazyds.sources.zarr.files import Span, joined
+from lazyds.sources.zarr.files import Span, join_path
 from lazyds.storage.failures import StatusError, explained
 from lazyds.storage.file_systems import fresh_file_system
 from lazyds.storage.range_requests import RangeRequests, RangesIgnoredError, Request, web_client
@@ -19,7 +19,7 @@ from lazyds.storage.web import WebClient
 from lazyds.threads import read_ahead
 
 CONCURRENT_REQUESTS = 16
-# What fsspec's file systems call that which changes with a file, the best first.
+# The entries of fsspec's `info` that change whenever a file does, the best first.
 _VALIDATORS = ("etag", "md5hash", "content-md5", "sha", "blob_id", "crc", "generation")
 _TIMES = ("mtime", "lastmodified", "last_modified", "last-modified", "updated", "modify", "created")
 T = TypeVar("T")
@@ -73,7 +73,7 @@ class RemoteFiles:
     def states(self, names: Sequence[str], all_of: str | None = None) -> list[str]:
         def listing(fs: Any, path: str) -> dict[str, Any]:
             found = fs.find(path, detail=True).items()
-            return {joined(all_of or "", at.removeprefix(path).strip("/")): i for at, i in found}
+            return {join_path(all_of or "", at.removeprefix(path).strip("/")): i for at, i in found}
 
         # One request lists a thousand files. A web server's listing says nothing of their states.
         if all_of is not None and len(names) > CONCURRENT_REQUESTS and not is_http(self.url):
@@ -124,10 +124,10 @@ class RemoteFiles:
 
 def _inside(base: str, name: str) -> str:
     if not is_http(base):
-        return joined(base.rstrip("/"), name)
+        return join_path(base.rstrip("/"), name)
     # A query, such as a token for a whole container, ends every file's URL.
     base, mark, query = base.partition("?")
-    return joined(base.rstrip("/"), quote(name)) + mark + query
+    return join_path(base.rstrip("/"), quote(name)) + mark + query
 
 
 def _tail(client: WebClient, url: str, size: int) -> bytes:

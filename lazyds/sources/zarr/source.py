@@ -23,7 +23,7 @@ from lazyds.sources.arrays.table import join_files
 from lazyds.sources.options import freeze_options, frozen_names, group_path, source_class
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.sources.variable_names import Keys, paths_by_name
-from lazyds.sources.zarr.arrays import describe
+from lazyds.sources.zarr.arrays import describe_store
 from lazyds.sources.zarr.chunks import ChunkedArray
 from lazyds.sources.zarr.columns import ZarrColumn
 from lazyds.sources.zarr.files import FolderFiles, StoreFiles, ZipFiles
@@ -50,15 +50,17 @@ class Zarr:
     the metadata and the chunks that its dataset reads.
 
     Attributes:
-        path: A folder, a zip or a URL.
+        path: The store: a folder, a zip or a URL.
         keys: The arrays to read: a list of names, or a mapping from new name to name.
         group: The group to read in, instead of the root.
-        sample_dim: What counts the samples: a dimension's name, an axis number, or `"file"`.
-        dims: Names for the axes of the arrays that match each pattern.
+        sample_dim: The axis that counts the samples, as a dimension's name or an axis number.
+            `"file"` makes the whole store one sample.
+        dims: Names for the axes: a mapping from a pattern of array names to a name for each axis,
+            such as `{"fields/*": ("sample", "y", "x")}`.
         decode_cf: Whether to mask, unpack and decode times, as xarray does.
-        images: The keys that hold encoded images.
-        version: With the path, it stands in for the metadata and the chunks in every key. Give
-            another whenever the store changes.
+        images: The names of the arrays that hold an image file, such as a JPEG, for each sample.
+        version: Your own name for the store's present content. Cache keys then cover the path
+            and this name, so no chunk is hashed. Give a new one whenever the store changes.
 
     Examples:
         >>> import lazyds, numpy as np, xarray as xr
@@ -158,10 +160,12 @@ class Zarr:
             key = [rows.array.path, rows.array.document, state]
             if self.version is None:
                 _witness(workspace, rows.array)
-            index = SavedIndex.made(workspace, "index", place.name, key, lambda i: _count(rows, i))
+            index = SavedIndex.made(
+                workspace, "index", place.name, key, lambda i: _save_row_lengths(rows, i)
+            )
             return index["counts"]
 
-        file = choose_arrays(describe(files.label, nodes, arrays, measure), self.keys)
+        file = choose_arrays(describe_store(files.label, nodes, arrays, measure), self.keys)
         for name, why in file.left_out.items():
             raise SourceError(
                 f"{name!r} in {files.label} cannot be read: {why}. To do without it, choose the "
@@ -191,7 +195,7 @@ def _witness(workspace: Workspace, array: ChunkedArray) -> str:
     return digest
 
 
-def _count(rows: ZarrColumn, index: SavedIndex) -> None:
+def _save_row_lengths(rows: ZarrColumn, index: SavedIndex) -> None:
     counts = np.empty(len(rows), np.int64)
     for start in range(0, len(rows), rows.grain):
         stop = min(start + rows.grain, len(rows))

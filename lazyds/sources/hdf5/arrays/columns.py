@@ -20,7 +20,7 @@ from lazyds.sources.hdf5.arrays.h5py_reads import h5py_column
 from lazyds.sources.hdf5.arrays.offsets import offset_column
 from lazyds.sources.hdf5.arrays.variables import FileVariable
 from lazyds.sources.hdf5.handles import opened
-from lazyds.sources.hdf5.types import is_verbatim, true_rows
+from lazyds.sources.hdf5.types import is_verbatim, native_rows
 
 _COUNTING_ROWS = 1024
 
@@ -76,7 +76,7 @@ class ConvertedColumn(Column):
         if values.dtype.kind in "SV" and self.dtype == np.uint8:
             return values.copy()[..., None].view(np.uint8)
         if self.base is not None:
-            return true_rows(values, self.base)
+            return native_rows(values, self.base)
         if self.dtype != TEXT:
             # The view sheds h5py's metadata, which dtypes are equal without.
             return np.ascontiguousarray(values, self.dtype).view(self.dtype)
@@ -148,7 +148,7 @@ class VlenColumn(RunColumn):
         return values.view(self.dtype)
 
 
-def ragged_of(workspace: Workspace, variable: FileVariable) -> tuple[Column, Ragged]:
+def ragged_columns(workspace: Workspace, variable: FileVariable) -> tuple[Column, Ragged]:
     """The values, starts and counts of a variable whose rows vary in length."""
     rows = variable_column(workspace, variable)
 

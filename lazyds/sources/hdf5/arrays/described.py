@@ -11,16 +11,18 @@ from lazyds.model.column import Column
 from lazyds.model.table import SAMPLE
 from lazyds.sources.arrays.options import SampleDim
 from lazyds.sources.arrays.stored import ArrayFile, StoredArray, axis_first
-from lazyds.sources.hdf5.arrays.columns import ragged_of, variable_column
+from lazyds.sources.hdf5.arrays.columns import ragged_columns, variable_column
 from lazyds.sources.hdf5.arrays.variables import FileVariable
 from lazyds.sources.hdf5.arrays.walk import ArrayWalk
-from lazyds.sources.hdf5.sizes import declared_bytes, hollow, is_hollow
+from lazyds.sources.hdf5.sizes import declared_bytes, hollow_error, is_hollow
 
 # What may be declared and never written: of an array, of one row, and of what opening must read.
 _HOLLOW_BYTES, _HOLLOW_ROW_BYTES, _HOLLOW_INDEX_BYTES = 1 << 44, 1 << 32, 1 << 27
 
 
-def describe(workspace: Workspace, walk: ArrayWalk, group: str, sample_dim: SampleDim) -> ArrayFile:
+def describe_file(
+    workspace: Workspace, walk: ArrayWalk, group: str, sample_dim: SampleDim
+) -> ArrayFile:
     """A file's arrays. Dimensions are named as from within `group`, where that is unambiguous."""
     scales = {scale for each in walk.variables.values() for scale in each.scales if scale}
     short = {s: name for s in scales if (name := s.removeprefix(f"{group}.")) not in scales}
@@ -47,7 +49,7 @@ def _array(workspace: Workspace, variable: FileVariable) -> StoredArray:
         axis_labels=variable.labels,
     )
     if variable.is_ragged:
-        parts = functools.cache(functools.partial(ragged_of, workspace, variable))
+        parts = functools.cache(functools.partial(ragged_columns, workspace, variable))
         return replace(array, column=lambda axis: parts()[0], ragged=lambda: parts()[1])
     if (stored := variable.stored_dtype).kind == "S" and variable.dtype != np.uint8:
         raw = replace(
@@ -86,4 +88,4 @@ def _check_size(name: str, variable: FileVariable) -> None:
     if is_hollow(size, stored, _HOLLOW_INDEX_BYTES if is_index else _HOLLOW_BYTES) or is_hollow(
         declared_bytes(storage.shape[1:], itemsize), stored, _HOLLOW_ROW_BYTES
     ):
-        raise hollow(f"{storage.label}, of shape {storage.shape},", size, stored)
+        raise hollow_error(f"{storage.label}, of shape {storage.shape},", size, stored)

@@ -13,7 +13,7 @@ from lazyds.sources.arrays.division import LINKED, divide
 from lazyds.sources.arrays.options import ArrayOptions, Dims, SampleDim
 from lazyds.sources.arrays.review import review_arrays
 from lazyds.sources.arrays.table import JoinedFiles, join_files
-from lazyds.sources.hdf5.arrays.described import describe
+from lazyds.sources.hdf5.arrays.described import describe_file
 from lazyds.sources.hdf5.arrays.links import Link, linked_digests
 from lazyds.sources.hdf5.arrays.walk import ArrayWalk
 from lazyds.sources.hdf5.foreign import refuse_pandas_store
@@ -28,23 +28,25 @@ from lazyds.storage.urls import is_url
 class HDF5:
     """Arrays that share their first axis, which becomes `sample`, in HDF5 or netCDF-4 files.
 
-    Values are h5py's, in native byte order, with text decoded. A `/` in a
-    name becomes `.`, each field of a compound type becomes a variable, and a variable-length
-    dataset becomes a ragged one. What cannot be kept is listed in `attrs["left_out"]`.
+    Values are h5py's, in native byte order, with text decoded. A `/` in a name becomes `.`, each
+    field of a compound type becomes a variable, and a variable-length dataset becomes a ragged
+    variable. What cannot be kept is listed in `attrs["left_out"]`.
 
     Attributes:
         path: A path, a URL, a glob or a list of them. Several files are joined along `sample`.
             A URL is downloaded whole, unless it is opened with `download=False`.
         keys: The datasets to read, with their coordinates: a list of names, or a mapping from new
             name to path. By default all are read: the largest gives the number of samples, and
-            small ones of other lengths, such as class names, ride along.
+            small ones of other lengths, such as class names, are kept as constants.
         group: The group to read in, instead of the root.
         checksum: `"algorithm:hexdigest"` of the file, or a mapping from file name to that.
-        unpacked_checksum: The same for the content of a gzipped file.
-        sample_dim: What counts the samples: a dimension's name, an axis number, or `"file"`.
-        dims: Names for the axes of the arrays that match each pattern.
+        unpacked_checksum: The same for the content of a compressed file.
+        sample_dim: The axis that counts the samples, as a dimension's name or an axis number.
+            `"file"` makes each file one sample.
+        dims: Names for the axes: a mapping from a pattern of array names to a name for each axis,
+            such as `{"fields/*": ("sample", "y", "x")}`.
         decode_cf: Whether to decode each file's packed numbers and times, as xarray does.
-        images: The variables that hold encoded images.
+        images: The names of the arrays that hold an image file, such as a JPEG, for each sample.
 
     Examples:
         >>> import h5py, lazyds, numpy as np
@@ -109,7 +111,7 @@ class HDF5:
         group, chosen = variable_name(group_path(self.group)), self.keys is not None
         for walk in () if chosen else walks:
             refuse_pandas_store(walk.file.label, walk.variables, walk.attrs)
-        described = [describe(workspace, walk, group, self.sample_dim) for walk in walks]
+        described = [describe_file(workspace, walk, group, self.sample_dim) for walk in walks]
         return join_files(described, ArrayOptions.of(self), chosen=chosen, group=group)
 
     def _review(self, table: Table, workspace: Workspace) -> Review:

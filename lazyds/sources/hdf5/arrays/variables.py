@@ -55,7 +55,7 @@ class DatasetStorage:
 
     @property
     def may_list_chunks(self) -> bool:
-        """On a server, that takes a request for every few dozen chunks, one after another."""
+        """Whether listing the chunks is quick. On a server, every few dozen take a request."""
         if isinstance(self.file, LocalFile) or not self.chunks:
             return True
         return math.prod(self.shape) <= _MOST_REMOTE_CHUNKS * math.prod(self.chunks)
@@ -113,7 +113,7 @@ def is_bare_dimension(dataset: h5py.Dataset) -> bool:
     return isinstance(name, bytes) and name.startswith(b"This is a netCDF dimension but not")
 
 
-def variables_of(
+def dataset_variables(
     dataset: h5py.Dataset, storage: DatasetStorage
 ) -> Iterator[tuple[tuple[str, ...], FileVariable | str]]:
     """Each field, with its variable or the reason why it cannot be one."""

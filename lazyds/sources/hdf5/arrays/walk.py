@@ -16,8 +16,8 @@ from lazyds.sources.hdf5.arrays.links import Backing, Link, LinkKind
 from lazyds.sources.hdf5.arrays.variables import (
     DatasetStorage,
     FileVariable,
+    dataset_variables,
     is_bare_dimension,
-    variables_of,
 )
 from lazyds.sources.hdf5.attrs import read_attrs
 from lazyds.sources.hdf5.handles import flush_writers, opened, unreadable
@@ -209,7 +209,7 @@ class ArrayWalk:
             for key in said.keys() & FORMAT_ATTRS:
                 self.attrs.setdefault(name.removesuffix("indptr") + key, said[key])
         for fields, variable in (
-            [((), storage)] if isinstance(storage, str) else variables_of(node.obj, storage)
+            [((), storage)] if isinstance(storage, str) else dataset_variables(node.obj, storage)
         ):
             inner = ".".join(map(variable_name, fields))
             if field not in (None, inner):

@@ -38,7 +38,7 @@ from lazyds.sources.hdf5.records.keys import (
     plain_leaves,
 )
 from lazyds.sources.hdf5.records.options import RecordOptions
-from lazyds.sources.hdf5.sizes import declared_bytes, hollow, is_hollow
+from lazyds.sources.hdf5.sizes import declared_bytes, hollow_error, is_hollow
 from lazyds.sources.hdf5.types import is_verbatim
 from lazyds.sources.variable_names import name_text, variable_name
 
@@ -195,7 +195,7 @@ class RecordWalk:
         self.declared += size
         if is_hollow(self.declared, self.stored, _HOLLOW_BYTES):
             what = f"{name_text(at + b'/' + path)} in {self.label}, with the records before it,"
-            raise hollow(what, self.declared, self.stored)
+            raise hollow_error(what, self.declared, self.stored)
 
     def add_record(self, name: str, path: bytes, count: int) -> int:
         survey = self.survey
