@@ -173,7 +173,7 @@ def test_numpy_files_that_make_a_variable_ragged_rebuild_the_rest(tmp_path, grow
 
 @pytest.mark.parametrize("record", [None, "*"])
 def test_records_walk_only_the_new_file(tmp_path, grow, monkeypatch, record):
-    from lazyds.sources.hdf5.records.survey import RecordWalk
+    from lazyds.sources.hdf5.records.walk import RecordWalk
 
     walked, start = [], RecordWalk.__init__
     monkeypatch.setattr(

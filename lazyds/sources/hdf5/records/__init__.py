@@ -1,6 +1,6 @@
 """`Records`: files with a group, or a dataset, for each record.
 
-`survey` walks the files once, by `pattern_walk` under `record=`, and notes each array's shape and
-place. `kinds` works out what the axes mean, `index` which conformers stay, and `layout` turns both
-into `columns`.
+`walk`, or `pattern_walk` under `record=`, goes through the files once, and notes each array's shape
+and place in a `survey`. `kinds` works out what the axes mean, `index` which conformers stay, and
+`layout` turns both into `columns`.
 """

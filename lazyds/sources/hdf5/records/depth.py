@@ -8,11 +8,11 @@ import numpy as np
 from lazyds.errors import SourceError
 from lazyds.sources.hdf5.records.keys import IN_ATTR
 from lazyds.sources.hdf5.records.options import EACH_FILE, RecordOptions
-from lazyds.sources.hdf5.records.survey import Survey
+from lazyds.sources.hdf5.records.survey import RecordSurvey
 from lazyds.sources.variable_names import name_text
 
 
-def check_depth(survey: Survey, options: RecordOptions) -> None:
+def check_depth(survey: RecordSurvey, options: RecordOptions) -> None:
     """Refuse, where no keys were chosen, what cannot all be records of one sort."""
     if 0 < len(survey.lone) < len(survey):
         group = np.setdiff1d(np.arange(len(survey)), survey.lone)[0]
@@ -26,7 +26,7 @@ def check_depth(survey: Survey, options: RecordOptions) -> None:
         raise SourceError(f"{advice} If not, list the keys= to read.")
 
 
-def deeper_advice(survey: Survey, options: RecordOptions) -> str | None:
+def deeper_advice(survey: RecordSurvey, options: RecordOptions) -> str | None:
     """How to take the groups within the records for records, if some hold nothing else."""
     nested, direct = np.zeros((2, len(survey)), bool)
     for key in survey.keys.values():

@@ -17,7 +17,10 @@ _HOW_READ = ("name", "path", "field", "is_repeated", "is_image", "row_elements",
 def divide(
     workspace: Workspace, files: Sequence[File], saved: SavedIndex, table: Table, *, prefixed: bool
 ) -> Division:
-    """All the files decide what a key's axes mean and which records stay, so keys cover both.
+    """The samples by file.
+
+    What a key's axes mean, and which records stay, depends on all the files. So each part's cache
+    key covers both.
 
     Args:
         prefixed: Whether records are named after their files, and so by what others are called.

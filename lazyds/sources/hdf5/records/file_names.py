@@ -12,9 +12,10 @@ _SEPARATOR = re.compile(r"[/\\]")
 
 
 def file_names(files: Sequence[File], path: Paths) -> list[str]:
-    """Each file's stem, after the folders that `path` leaves open, and more if that is ambiguous.
+    """Each file's stem, after those of its folders that lie at or below a wildcard in `path`.
 
-    So a file keeps its name, and its records their part of a stable split, when others arrive.
+    More folders are added only where names would be equal. So when other files arrive, a file keeps
+    its name, and its records keep their part of a stable split.
     """
     parts = {
         file.location: [*_SEPARATOR.split(file.label.partition("?")[0])[:-1], file.stem]

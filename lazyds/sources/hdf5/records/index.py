@@ -15,9 +15,9 @@ from lazyds.sources.hdf5.records.depth import check_depth, deeper_advice
 from lazyds.sources.hdf5.records.filters import Mask, fits_elements, kept_runs, samples_with
 from lazyds.sources.hdf5.records.keys import ATOMIC_NUMBERS, UNKNOWN
 from lazyds.sources.hdf5.records.kinds import Axes
-from lazyds.sources.hdf5.records.layout import ConformerRuns, dims_of, lay_out, table_of
+from lazyds.sources.hdf5.records.layout import ConformerRuns, dims_of, lay_out, table_from_index
 from lazyds.sources.hdf5.records.options import AxisKind, RecordOptions
-from lazyds.sources.hdf5.records.survey import Survey
+from lazyds.sources.hdf5.records.survey import RecordSurvey
 from lazyds.sources.hdf5.records.variables import Variable, key_variables
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.sources.variable_names import collision, name_text, variable_name
@@ -33,7 +33,7 @@ _REASONS = {
 }
 
 
-def build(survey: Survey, options: RecordOptions, index: SavedIndex) -> None:
+def save_index(survey: RecordSurvey, options: RecordOptions, index: SavedIndex) -> None:
     """Fill an empty index of the files that were surveyed."""
     if not options.keys:
         check_depth(survey, options)
@@ -73,7 +73,7 @@ def _images_advice(problem: str) -> str:
 class _Choice:
     """The variables and the samples that some options choose, in the order that modelforge does."""
 
-    def __init__(self, survey: Survey, options: RecordOptions) -> None:
+    def __init__(self, survey: RecordSurvey, options: RecordOptions) -> None:
         self.survey, self.options, self.label = survey, options, label_of(survey.files)
         self.records: dict[str, int] = {}
         self.conformers: dict[str, int] = {}
@@ -112,7 +112,7 @@ class _Choice:
             self._filter_nan()
 
     def attrs(self) -> dict[str, Any]:
-        """The record of what was left out."""
+        """The attrs that say what was left out."""
         found = {"records": self.records, "conformers": self.conformers, "keys": self.keys}
         return {f"dropped_{noun}": counts for noun, counts in found.items() if counts}
 
@@ -234,7 +234,9 @@ class _Choice:
 
     def _table(self, variables: Sequence[Variable]) -> Table:
         description, arrays = lay_out(self.survey, variables, self.runs)
-        return table_of(description, lambda name: MemoryColumn(arrays[name]), self.survey.files)
+        return table_from_index(
+            description, lambda name: MemoryColumn(arrays[name]), self.survey.files
+        )
 
     def _filter_elements(self) -> None:
         path, survey = self.axes.numbers, self.survey
@@ -254,7 +256,7 @@ class _Choice:
         self._narrow("elements", fits_elements(table, "numbers", self.options.elements))
 
     def _filter_nan(self) -> None:
-        # Metadata is no conformer's, unless the whole record is the sample.
+        # A NaN in a record's metadata drops no conformer, unless the record is the sample.
         suspects = [
             variable
             for variable in self.variables

@@ -22,6 +22,9 @@ LONE_KEY = b"data"
 UNKNOWN = -1
 # The names by which untagged files tell which key holds the elements.
 ATOMIC_NUMBERS = ("atomic_numbers", "species")
+# The datasets in which modelforge counts and names conformers. They are no keys of a record.
+COUNT, GROUPED_COUNTS = b"n_configs", b"grouped_n_configs"
+BOOKKEEPING = (COUNT, GROUPED_COUNTS, b"grouped_names", b"grouped_indices")
 
 # modelforge's `format` attr: schema 2, its grouped variant, and the schema before them.
 TAGS = {
@@ -61,7 +64,7 @@ class Key:
         problem: Why the values cannot be read, if they cannot.
         entries: Four numbers for each record that has the key: see `KeyPlaces`.
         inherited: Two for each that has it from a group above: the record, and that group's place
-            in `Survey.holders`.
+            in `RecordSurvey.holders`.
         is_image: Whether it holds image files. Its forms then describe their bytes.
     """
 

@@ -11,7 +11,7 @@ from lazyds.errors import SourceError
 from lazyds.model.runs import Rows
 from lazyds.sources.hdf5.records.keys import ATOMIC_NUMBERS, UNKNOWN
 from lazyds.sources.hdf5.records.options import AxisKind
-from lazyds.sources.hdf5.records.survey import Survey
+from lazyds.sources.hdf5.records.survey import RecordSurvey
 
 # As many as a scalar, a vector or a tensor has components.
 _COMPONENTS = (1, 3, 6, 9)
@@ -60,7 +60,7 @@ class Axes:
 
     def __init__(
         self,
-        survey: Survey,
+        survey: RecordSurvey,
         paths: Mapping[str, str],
         declared_kinds: Mapping[str, AxisKind],
         label: str,
@@ -133,7 +133,9 @@ class Axes:
         teams: list[list[str]] = []
         for path, sizes in firsts.items():
             team = next((each for each in teams if agree(firsts[each[0]], sizes)), None)
-            teams.append([path]) if team is None else team.append(path)
+            if team is None:
+                teams.append(team := [])
+            team.append(path)
         varying = [team for team in teams if any(varies(firsts[path]) for path in team)]
         shared = [team for team in varying or teams if len(team) > 1 and firsts[team[0]].max() > 1]
         if len(shared) == 1 and varying:

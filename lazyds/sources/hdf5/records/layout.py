@@ -17,13 +17,14 @@ from lazyds.model.column import TEXT, Array, Column
 from lazyds.model.runs import Rows, expand_runs, offsets_of
 from lazyds.model.table import RECORD, SAMPLE, Field, Ragged, Table
 from lazyds.sources.hdf5.records.columns import (
+    BOUND,
     HeldArray,
     KeyLocation,
     RecordColumn,
     RepeatedColumn,
     SteppedColumn,
 )
-from lazyds.sources.hdf5.records.survey import Survey
+from lazyds.sources.hdf5.records.survey import RecordSurvey
 from lazyds.sources.hdf5.records.variables import Variable
 
 
@@ -42,7 +43,7 @@ def dims_of(variable: Variable) -> list[str]:
 
 
 def lay_out(
-    survey: Survey, variables: Sequence[Variable], runs: ConformerRuns
+    survey: RecordSurvey, variables: Sequence[Variable], runs: ConformerRuns
 ) -> tuple[dict[str, Any], dict[str, Array]]:
     """The description, as JSON, and the arrays by name."""
     records, owners = np.unique(runs.record, return_inverse=True)
@@ -68,7 +69,7 @@ def lay_out(
         pieces, stored = _pieces(survey, variable, own, rows)
         arrays[f"pieces_{number}"] = pieces
         if variable.dim and variable.dim not in ragged:
-            starts = pieces[0, :-1]
+            starts = pieces[BOUND, :-1]
             arrays[f"start_{len(ragged)}"], arrays[f"count_{len(ragged)}"] = (
                 (stepped(starts, rows, own.length), stepped(rows, 0, own.length))
                 if variable.has_conformers
@@ -96,7 +97,7 @@ def lay_out(
 
 
 def _sized_runs(
-    survey: Survey, variable: Variable, runs: ConformerRuns
+    survey: RecordSurvey, variable: Variable, runs: ConformerRuns
 ) -> tuple[ConformerRuns, Rows]:
     """Runs whose conformers have equally many rows, and how many. Images may each be a run."""
     forms, rows = variable.key.forms, variable.rows[runs.record]
@@ -113,7 +114,7 @@ def _sized_runs(
 
 
 def _pieces(
-    survey: Survey, variable: Variable, runs: ConformerRuns, rows: Rows
+    survey: RecordSurvey, variable: Variable, runs: ConformerRuns, rows: Rows
 ) -> tuple[Array, list[str]]:
     """What `RecordColumn` reads: a table with a piece for each run, and its dtypes in order."""
     key, records = variable.key, runs.record
@@ -122,7 +123,7 @@ def _pieces(
     groups[heirs] = len(survey) + holders
     stored, numbers = np.unique([form.dtype.str for form in key.forms], return_inverse=True)
     table = np.zeros((6, len(records) + 1), np.int64)
-    table[0] = offsets_of(runs.length * rows)
+    table[BOUND] = offsets_of(runs.length * rows)
     table[1:, :-1] = (
         np.array(survey.file_of)[records],
         groups[records],
@@ -133,7 +134,7 @@ def _pieces(
     return table, stored.tolist()
 
 
-def table_of(
+def table_from_index(
     description: dict[str, Any], load: Callable[[str], HeldArray], files: Sequence[SourceFile]
 ) -> Table:
     """The table that an index stands for. `load` gives its arrays by name."""

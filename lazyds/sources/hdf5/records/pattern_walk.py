@@ -16,7 +16,8 @@ from lazyds.progress import progress
 from lazyds.sources.hdf5.records.groups import attr_names, link_names, small_metadata_cache
 from lazyds.sources.hdf5.records.keys import IN_DATASET, IN_RECORD, LONE_KEY, UNKNOWN
 from lazyds.sources.hdf5.records.options import EACH_FILE, RecordOptions
-from lazyds.sources.hdf5.records.survey import UNITS, RecordWalk, Survey
+from lazyds.sources.hdf5.records.survey import RecordSurvey
+from lazyds.sources.hdf5.records.walk import UNITS, RecordWalk
 from lazyds.sources.variable_names import name_text
 
 
@@ -30,7 +31,7 @@ class PatternWalk(RecordWalk):
 
     def __init__(
         self,
-        survey: Survey,
+        survey: RecordSurvey,
         number: int,
         handle: h5py.File,
         options: RecordOptions,
@@ -46,7 +47,7 @@ class PatternWalk(RecordWalk):
         above = [b""] + [b"/" + part.encode() for part in self.parent.split("/") if part]
         *ancestors, at = itertools.accumulate(above)
         if self.pattern == EACH_FILE:
-            self.group(parent, at, "")
+            self.add_group(parent, at, "")
         else:
             with progress(f"Indexing {self.label}", len(parent), unit=" records") as advance:
                 self.search(parent, at, "", self.pattern.split("/"), advance)
@@ -83,23 +84,25 @@ class PatternWalk(RecordWalk):
                     continue
                 member = self.members.open(group, name, at + b"/", h5py.h5o.open)
                 if isinstance(member, h5g.GroupID) and is_last:
-                    self.group(member, path, prefix + text)
+                    self.add_group(member, path, prefix + text)
                 elif isinstance(member, h5g.GroupID):
                     self.search(member, path, f"{prefix}{text}/", parts[1:])
                 elif isinstance(member, h5d.DatasetID) and member.shape == ():
                     scalars[name] = is_last
                 elif isinstance(member, h5d.DatasetID) and is_last:
-                    self.dataset(member, path, prefix + text)
+                    self.add_dataset(member, path, prefix + text)
                 else:
                     self.survey.strays.append(name_text(path))
             if len(self.survey) == first:
                 # With no others to describe, the scalars that fit are the records.
                 for name in [name for name, fits in scalars.items() if fits]:
                     del scalars[name]
-                    self.dataset(h5d.open(group, name), at + b"/" + name, prefix + name_text(name))
+                    self.add_dataset(
+                        h5d.open(group, name), at + b"/" + name, prefix + name_text(name)
+                    )
         self.inherit(group, at, list(scalars), first)
 
-    def dataset(self, dataset: h5d.DatasetID, path: bytes, name: str) -> None:
+    def add_dataset(self, dataset: h5d.DatasetID, path: bytes, name: str) -> None:
         """Add a record that is one dataset, with its attrs."""
         record = self.add_record(name, path, UNKNOWN)
         self.survey.lone.append(record)

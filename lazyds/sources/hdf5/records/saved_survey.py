@@ -14,7 +14,8 @@ from lazyds.model.runs import Rows, offsets_of
 from lazyds.sources.hdf5.records.keys import Form, Key
 from lazyds.sources.hdf5.records.options import AxisKind, RecordOptions
 from lazyds.sources.hdf5.records.pattern_walk import walk_for
-from lazyds.sources.hdf5.records.survey import Survey, survey_files
+from lazyds.sources.hdf5.records.survey import RecordSurvey
+from lazyds.sources.hdf5.records.walk import survey_files
 from lazyds.sources.saved_index import SavedIndex
 
 
@@ -24,9 +25,9 @@ def survey_apart(
     names: Sequence[str],
     options: RecordOptions,
     key: object,
-) -> Survey:
+) -> RecordSurvey:
     """What `survey_files` gives. It walks only the files that it has not seen under this `key`."""
-    survey = Survey(files)
+    survey = RecordSurvey(files)
     for number, file in enumerate(files):
         name = names[number : number + 1]
         save = functools.partial(_save, file, name, options)
@@ -66,7 +67,7 @@ def _save(
     saved.save(facts, **_packed("numbers", numbers), **_packed("lengths", lengths))
 
 
-def _add(survey: Survey, number: int, saved: SavedIndex) -> None:
+def _add(survey: RecordSurvey, number: int, saved: SavedIndex) -> None:
     """Add one file's records after those that the survey has."""
     facts, first, first_holder = saved.facts, len(survey), len(survey.holders)
     (counts, lone, *numbers), lengths = _unpacked(saved, "numbers"), _unpacked(saved, "lengths")

@@ -19,7 +19,7 @@ from lazyds.sources.hdf5.records import index
 from lazyds.sources.hdf5.records.division import divide
 from lazyds.sources.hdf5.records.doubts import doubts_about
 from lazyds.sources.hdf5.records.file_names import file_names
-from lazyds.sources.hdf5.records.layout import table_of
+from lazyds.sources.hdf5.records.layout import table_from_index
 from lazyds.sources.hdf5.records.options import (
     Elements,
     Kinds,
@@ -29,7 +29,7 @@ from lazyds.sources.hdf5.records.options import (
 )
 from lazyds.sources.hdf5.records.pattern_walk import walk_for
 from lazyds.sources.hdf5.records.saved_survey import survey_apart
-from lazyds.sources.hdf5.records.survey import survey_files
+from lazyds.sources.hdf5.records.walk import survey_files
 from lazyds.sources.options import freeze_options, frozen_names, group_path, source_class
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.sources.variable_names import Keys, paths_by_name, variable_name
@@ -46,21 +46,25 @@ class Records:
         path: A path, an fsspec URL, a glob or a list of them. Several files are joined.
             A URL is downloaded whole, unless it is opened with `download=False`.
         keys: The arrays to read from each record: a list of paths within it, or a mapping from
-            new name to path. `None` is all.
+            new name to path. By default all are read.
         group: The group whose members are the records, if that is not the root.
         checksum: `"algorithm:hexdigest"` of the file as named, or a mapping from name to that.
         unpacked_checksum: The same for the content of a compressed file.
         kinds: What the axes of a key mean, where tags and shapes do not say: `"per_system"`,
             `"per_atom"`, `"per_pair"`, `"per_record"` or `"per_record_atom"`. Give a mapping
             from key to kind, or one kind for all arrays.
-        on_missing: Where a record lacks a key: `"raise"`, `"skip"` the record, or `"drop_key"`.
-        on_nan: Where a conformer holds a NaN: `"keep"` it, `"skip"` it, or `"raise"`.
+        on_missing: What to do if a record lacks a key. `"skip"` leaves the record out, and
+            `"drop_key"` leaves the key out of all records.
+        on_nan: What to do with a sample that holds a NaN: `"keep"` it, `"skip"` it, or `"raise"`.
         elements: Keep the records that fit any of these tuples of atomic numbers. A record fits
-            if it has every positive number's element, and no negative number's.
-        record: A pattern for what one record is, below `group`: `"*/*"` two levels down, or `"."`
-            for each file. A lone dataset may be one, and is the key `data`. Names then start with
-            the file's, and the scalars and attrs of the groups above a record are its keys too.
-        images: The keys that hold image files, as variable-length, padded or `S<n>` bytes.
+            if it has every positive number's element, and no negative number's. So
+            `[(6, -9), (7,)]` means carbon without fluorine, or nitrogen.
+        record: A pattern for the path of a record below `group`, such as `"*/*"` for those two
+            levels down. `"."` makes each file one record. A record may be a single dataset, which
+            becomes the variable `data`. With a pattern, each record's name starts with its file's
+            name, and a record also gets the scalars and attrs of the groups above it.
+        images: The keys that hold image files, such as JPEGs. They may be stored as
+            variable-length uint8, as padded rows of uint8, or as fixed byte strings.
 
     Examples:
         >>> import h5py, lazyds, numpy as np
@@ -123,11 +127,11 @@ class Records:
                 survey = survey_apart(workspace, files, names, options, how)
             else:
                 survey = survey_files(files, options, walk_for(options, names))
-            index.build(survey, options, empty)
+            index.save_index(survey, options, empty)
 
         key = [*how, [file.stamp for file in files], *names]
         saved = SavedIndex.made(workspace, "index", found[0].stem, key, save)
-        table = table_of(saved.facts, saved.column, files)
+        table = table_from_index(saved.facts, saved.column, files)
         if report := index.describe_dropped(table.attrs):
             warn(f"{index.label_of(files)}: {report}")
         return replace(table, attrs={**_file_attrs(files, options.group), **table.attrs}), saved

@@ -141,8 +141,8 @@ def test_a_gzipped_file(tmp_path):
 
 
 def test_the_index_is_made_once_for_a_file(tmp_path, monkeypatch):
-    path, builds, build = one_key(tmp_path / "a.h5", 1, 2), [], index.build
-    monkeypatch.setattr(index, "build", lambda *args: builds.append(build(*args)))
+    path, builds, build = one_key(tmp_path / "a.h5", 1, 2), [], index.save_index
+    monkeypatch.setattr(index, "save_index", lambda *args: builds.append(build(*args)))
     load(path)
     stale = lazyds.open(Records(path))
     assert len(builds) == 1
