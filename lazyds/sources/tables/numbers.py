@@ -20,4 +20,5 @@ def whole_number(value: object) -> int | None:
 
 
 def is_huge(value: object) -> bool:
+    """Whether it is an integer so long that turning it into text is slow, or raises."""
     return isinstance(value, int) and value.bit_length() > 1024

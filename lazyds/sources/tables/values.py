@@ -18,6 +18,7 @@ from lazyds.model.column import TEXT, Array
 from lazyds.model.runs import Rows, expand_runs, offsets_of
 from lazyds.progress import printable
 from lazyds.sources.archives.report import counted
+from lazyds.sources.tables.numbers import is_huge
 from lazyds.sources.tables.raw_table import RawTable
 from lazyds.sources.tables.spelling import spelt_values
 
@@ -142,10 +143,19 @@ class _Cells:
             array[~blank] = present
         array = array[chosen]
         if blank[chosen].any() and array.dtype != TEXT:
-            array = array.astype(np.float64) if array.dtype.kind in "biu" else array
+            array = self._as_floats(array, chosen) if array.dtype.kind in "biu" else array
             array[blank[chosen]] = "NaT" if array.dtype.kind in "mM" else np.nan
         self._report(blank, chosen, "are empty text" if array.dtype == TEXT else "are NaN")
         return array
+
+    def _as_floats(self, whole: Array, chosen: Rows) -> Array:
+        """Whole numbers in a type that has NaN for the gaps, unless that would change one."""
+        floats = whole.astype(np.float64)
+        for at in np.flatnonzero(np.abs(floats) >= 2**53):
+            if int(floats[at]) != int(whole[at]):
+                found = "a whole number that float64 would round, in a column with empty cells"
+                raise self._refusal(int(chosen[at]), found, "Fill those in")
+        return floats
 
     def _scalars(self, values: list[Any], kind: str | None) -> Array:
         if kind == "text":
@@ -175,8 +185,7 @@ class _Cells:
 
     def _shown(self, at: int) -> str:
         value = next(itertools.islice(self.values, at, None))
-        is_huge = isinstance(value, int) and abs(value) > 1e99
-        return "a value" if is_huge else printable(reprlib.repr(value))
+        return "a value" if is_huge(value) else printable(reprlib.repr(value))
 
     def _refusal(self, at: int, found: str, remedy: str) -> SourceError:
         return SourceError(

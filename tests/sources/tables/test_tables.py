@@ -198,6 +198,7 @@ def test_bad_tables(file, content, message):
         ("[1]", "2", "a number, but a list"),
         ("[[1, 2]]", "[[1, 2], [3]]", "line 2, which is an inner list of 1, but one of 2"),
         ("-1", str(2**63), "over 63 bits"),
+        ("null", str(2**53 + 1), "9007199254740993 for 'v' in line 2, .* would round"),
         ("[]", "[" * 40 + "]" * 40, "nested over"),
         ("1", "2,", "Line 2 .* not valid JSON"),
     ],
@@ -206,3 +207,11 @@ def test_bad_json_lines(file, one, other, message):
     text = f'{{"id": "007", "v": {one}}}\n{{"id": "010", "v": {other}}}\n'
     with pytest.raises(lazyds.SourceError, match=message):
         joined(file(text, "t.jsonl"))
+
+
+def test_a_gap_does_not_round_long_whole_numbers(file):
+    frame = pd.DataFrame({"id": ["007", "010"], "v": pd.array([-(2**53) - 1, None], "Int64")})
+    for table in (frame, file(frame.to_csv(index=False))):
+        with pytest.raises(lazyds.SourceError, match="would round"):
+            joined(table)
+        assert values_of(joined(table, ["007"])) == {"v": [-(2**53) - 1]}
