@@ -15,7 +15,7 @@ from lazyds.model.table import SAMPLE, Table
 from lazyds.sources.options import check_choice
 from lazyds.sources.tables.matching import match_rows
 from lazyds.sources.tables.reading import read_table
-from lazyds.sources.tables.values import variables_of
+from lazyds.sources.tables.values import column_variables
 from lazyds.storage.urls import PathLike
 from lazyds.views.join import with_variables
 from lazyds.views.selection import select_rows
@@ -66,7 +66,7 @@ def join(
         columns = [heading for heading in raw.headings if heading != on]
     variables: dict[str, Values] = {}
     for heading in [columns] if isinstance(columns, str) else dict.fromkeys(map(str, columns)):
-        for name, values in variables_of(raw, heading, rows):
+        for name, values in column_variables(raw, heading, rows):
             if variables.setdefault(name, values) is not values or name == SAMPLE:
                 raise SourceError(
                     f"The column {heading!r} of {raw.label} gives the variable {name!r}, whose "

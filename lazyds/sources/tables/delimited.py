@@ -31,7 +31,8 @@ def read_delimited(text: str, label: str, on: str) -> RawTable:
     rows = [(line, cells) for line, cells in rows if cells != headings]
     keys = headings.index(on)
     for line, cells in rows:
-        # A sample may be called as the heading is, but hardly the first, or beside other headings.
+        # A key may equal its heading. But in the first row, or beside other headings, it is more
+        # likely a second line of headings.
         if on in cells[keys : keys + 1] and (
             line == rows[0][0] or len({*cells} & {*headings} - {""}) > 1
         ):
@@ -67,8 +68,7 @@ def _heading_line(lines: list[str], label: str, on: str) -> tuple[int, str]:
     raise SourceError(
         f"{label} has no line of headings with {on!r} and another column. It starts with "
         f"{some(start) or 'nothing'}. Give one of its headings as on=, in the same case. "
-        "If it has none, pass "
-        "pandas.read_csv(path, names=[...])."
+        "If it has none, pass pandas.read_csv(path, names=[...])."
     )
 
 

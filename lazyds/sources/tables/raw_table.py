@@ -17,7 +17,8 @@ class RawTable:
         columns: Each heading with its cells. Headings may repeat, or be empty.
         places: Each row's line in the file, or its position.
         unit: What `places` counts.
-        separator: What parted the cells, if they are all text that may spell something else.
+        separator: The delimiter, if the table is from a CSV file or the like. All its cells are
+            then text, which may spell numbers or lists.
     """
 
     label: str
@@ -45,7 +46,7 @@ class RawTable:
         return found[0]
 
     def without_keyless(self, on: str) -> "RawTable":
-        """With no text in the rows that lack a key, such as one of units, to decide a type."""
+        """A copy in which rows without a key are blank, so that a row of units decides no type."""
         if not self.separator or all(keys := self.cells(on)):
             return self
         columns = [

@@ -52,19 +52,17 @@ def read_json_rows(file: LocalFile) -> RawTable:
         unit, rows = "entry", dict(enumerate(parse_json(text, file.label)))
     elif _is_one_object(text):
         raise SourceError(
-            f"{file.label} is one JSON object, and no list of rows. Make a DataFrame of it with a "
+            f"{file.label} is one JSON object, and not a list of rows. Make a DataFrame of it with a "
             "row for each sample, and pass that to lazyds.join."
         )
     else:
         lines = enumerate(io.StringIO(text, newline=None), 1)
-        unit, rows = (
-            "line",
-            {
-                number: parse_json(line.strip(), f"Line {number} of {file.label}")
-                for number, line in lines
-                if line.strip()
-            },
-        )
+        unit = "line"
+        rows = {
+            number: parse_json(line.strip(), f"Line {number} of {file.label}")
+            for number, line in lines
+            if line.strip()
+        }
     if not rows:
         raise SourceError(f"{file.label} has no rows. Export it again.")
     for number, row in rows.items():
@@ -103,7 +101,7 @@ def _read_parquet(file: LocalFile) -> pd.DataFrame:
 
 
 def _from_frame(frame: pd.DataFrame, label: str, on: str) -> RawTable:
-    # As `groupby` leaves its keys.
+    # The keys may be the index, as they are after `groupby`.
     if on not in frame.columns and on in frame.index.names:
         frame = frame.reset_index(on)
     columns = [(str(heading), cells) for heading, cells in frame.items()]

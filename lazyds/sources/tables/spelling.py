@@ -15,7 +15,8 @@ from lazyds.sources.tables.raw_table import RawTable
 NO_VALUE = frozenset({"", "na", "n/a", "#n/a", "nan", "<na>", "null", "\\n", "none", "-", "?"})
 _TRUTH = {"true": True, "false": False}
 _CODE = re.compile(r"0[0-9]+|[+-]?[0-9]{19,}")
-# By decimal mark. A plain space is no mark for thousands here: it parts labels.
+# A number's pattern for each decimal mark. A plain space does not group thousands here, since it
+# may separate several labels.
 _NUMBER = {
     mark: re.compile(
         rf"[+-]?((\d+|[1-9]\d?\d?([{other}'\u2019\xa0\u202f]\d\d\d)+)([{mark}]\d*)?|[{mark}]\d+)"

@@ -33,8 +33,8 @@ _KINDS: dict[str, Any] = {
 _DEEPEST = 16
 
 
-def variables_of(raw: RawTable, heading: str, rows: Rows) -> Iterator[tuple[str, Values]]:
-    """Some rows of a column. One of objects gives a variable for each of their fields."""
+def column_variables(raw: RawTable, heading: str, rows: Rows) -> Iterator[tuple[str, Values]]:
+    """Some rows of a column, as variables by name. Objects give one for each of their fields."""
     cells = spelt_values(raw, heading) if raw.separator else raw.cells(heading)
     yield from _Cells(raw, heading, cells, np.arange(len(cells))).variables(rows)
 
