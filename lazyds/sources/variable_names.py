@@ -32,6 +32,6 @@ def paths_by_name(keys: Keys) -> dict[str, str] | None:
 def collision(name: str, first: str, second: str) -> SourceError:
     """The error for two things that would get one name."""
     return SourceError(
-        f"{first} and {second} both give a variable named {name!r}. "
+        f"{first} and {second} would be named alike: both give a variable named {name!r}. "
         "Name them apart with keys={'new_name': 'path/in/file'}."
     )

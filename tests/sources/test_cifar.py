@@ -121,7 +121,7 @@ def test_a_declared_checksum_outlives_the_archive(tmp_path):
         (None, "lacks data_batch_2"),
         (batch(0, 20)[:500], "data_batch_2 in .* not a whole pickle"),
         (b"cbuiltins\nprint\n(S'ran'\ntR.", r"builtins\.print.*runs no code"),
-        (dumps([1]), "no CIFAR file"),
+        (dumps([1]), "not a CIFAR file"),
         (dumps({"data": DATA[:2, :100], "labels": [0, 1]}), "3072"),
         (dumps({"data": DATA[:2], "labels": [0]}), "each of its 2 images"),
         (dumps({"data": DATA[:2], "labels": [0, 10]}), "below 10"),

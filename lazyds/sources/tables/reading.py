@@ -52,8 +52,8 @@ def read_json_rows(file: LocalFile) -> RawTable:
         unit, rows = "entry", dict(enumerate(parse_json(text, file.label)))
     elif _is_one_object(text):
         raise SourceError(
-            f"{file.label} is one JSON object, and not a list of rows. Make a DataFrame of it with a "
-            "row for each sample, and pass that to lazyds.join."
+            f"{file.label} is one JSON object, and not a list of rows. Make a DataFrame of it with "
+            "a row for each sample, and pass that to lazyds.join."
         )
     else:
         lines = enumerate(io.StringIO(text, newline=None), 1)

@@ -104,7 +104,7 @@ class _Choice:
             for name, path in paths.items()
             for variable in key_variables(self.axes, path, name, kept)
         ]
-        _check_names(self.variables)
+        _check_names(self.variables, self.label)
         self.runs = ConformerRuns(kept, np.zeros_like(kept), counts[kept])
         if options.elements:
             self._filter_elements()
@@ -137,7 +137,8 @@ class _Choice:
             if key.problem or not key.forms:
                 self.keys[path] = key.problem or "it holds no value"
             elif paths.setdefault(variable_name(path), path) != path:
-                raise collision(variable_name(path), paths[variable_name(path)], path)
+                name = variable_name(path)
+                raise collision(name, repr(paths[name]), f"{path!r} in {self.label}")
         return paths
 
     def _check_images(self, paths: dict[str, str]) -> None:
@@ -284,15 +285,15 @@ class _Choice:
         )
 
 
-def _check_names(variables: Sequence[Variable]) -> None:
-    taken = {RECORD: "the names of the records", SAMPLE: "a dimension"}
+def _check_names(variables: Sequence[Variable], label: str) -> None:
+    taken = {RECORD: "The names of the records", SAMPLE: "A dimension"}
     for variable in variables:
-        taken.update(dict.fromkeys(dims_of(variable), "a dimension"))
+        taken.update(dict.fromkeys(dims_of(variable), "A dimension"))
         taken.update(
-            dict.fromkeys(ragged_names(variable.dim) if variable.dim else (), "a coordinate")
+            dict.fromkeys(ragged_names(variable.dim) if variable.dim else (), "A coordinate")
         )
     for variable in variables:
-        path = name_text(variable.key.path)
+        path = repr(name_text(variable.key.path))
         if variable.name in taken:
-            raise collision(variable.name, taken[variable.name], path)
+            raise collision(variable.name, taken[variable.name], f"{path} in {label}")
         taken[variable.name] = path
