@@ -1,6 +1,6 @@
 """From stored images to the tensors that a model gets: decoding and augmentation in one pass."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -154,26 +154,42 @@ class ImagePipeline:
         sizes: SizeList,
     ) -> Bytes:
         out = self._crops.empty((len(images), self.channels, crop.size, crop.size), np.uint8)
-        if self.layout != "encoded":
+        if self.layout == "encoded":
+            regions = self._decoded_regions(images, draws.tolist(), describe, sizes)
+        else:
             images = self._channels_first(np.asarray(images)).transpose(0, 2, 3, 1)
-        for at, (image, numbers) in enumerate(zip(images, draws.tolist(), strict=True)):
-            region = None
-            if self.layout == "encoded":
-                image = np.ascontiguousarray(image)
-                if header := self._header(image):
-                    size = header.height, header.width
-                    box = self.geometry.box(*size, numbers)
-                    rows = jpeg.decode_rows(image, header, box.top + box.height, box.grid)
-                    region = None if rows is None else _cut(rows, box, box.grid)
-                if region is None:
-                    image = self._by_pillow(image, describe, at)
-            if region is None:
-                size = image.shape[0], image.shape[1]
-                region = _cut(image, self.geometry.box(*size, numbers))
-            if self.layout == "encoded":
-                sizes.append(size)
-            kernels.split(kernels.resize(region, crop.size), out[at])
+            regions = map(self._region, images, draws.tolist())
+        for region, planes in zip(regions, out, strict=True):
+            kernels.split(kernels.resize(region, crop.size), planes)
         return out
+
+    def _region(self, image: Bytes, draws: list[float]) -> Bytes:
+        return _cut(image, self.geometry.box(image.shape[0], image.shape[1], draws))
+
+    def _decoded_regions(
+        self,
+        files: Bytes | Sequence[Bytes],
+        draws: list[list[float]],
+        describe: Describe,
+        sizes: SizeList,
+    ) -> Iterator[Bytes]:
+        files = [np.ascontiguousarray(file) for file in files]
+        # This holds the GIL, and is slower between two decodes, which empty the processor's cache.
+        headers = [self._header(file) for file in files]
+        boxes = [
+            self.geometry.box(header.height, header.width, numbers) if header else None
+            for header, numbers in zip(headers, draws, strict=True)
+        ]
+        for at, (file, header, box) in enumerate(zip(files, headers, boxes, strict=True)):
+            if header and box:
+                rows = jpeg.decode_rows(file, header, box.top + box.height, box.grid)
+                if rows is not None:
+                    sizes.append((header.height, header.width))
+                    yield _cut(rows, box, box.grid)
+                    continue
+            image = self._by_pillow(file, describe, at)
+            sizes.append(image.shape[:2])
+            yield self._region(image, draws[at])
 
     def _finish(
         self, batch: Bytes, draws: NDArray[np.float64], first: int, describe: Describe

@@ -173,6 +173,13 @@ def test_flip_mirrors_its_share_of_the_images(width, p):
     assert flipped.mean() == pytest.approx(p, abs=0.05 if 0 < p < 1 else 0)
 
 
+def test_large_images_are_flipped_too():
+    images = noise(6, 3, 224, 228)
+    flipped = (run(images, Flip()).numpy() == images[..., ::-1]).all(axis=(1, 2, 3))
+    assert 0 < flipped.sum() < 6
+    assert np.array_equal(run(images, Flip())[~flipped], images[~flipped])
+
+
 def test_a_flip_ahead_of_the_crop_happens_first():
     images = noise(2, 3, 8, 11)
     assert np.array_equal(run(images, Flip(1), CenterCrop(8)), images[..., ::-1][..., 2:10])
