@@ -1,4 +1,6 @@
 import json
+import re
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -88,3 +90,15 @@ def test_the_masks_benchmark_runs(tmp_path, monkeypatch, capsys):
     masks.main()
 
     assert "MapDataset, a cache, times the faster torchvision" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and cc")
+def test_the_gil_benchmark_tells_a_loop_from_a_hash():
+    command = [sys.executable, "-m", "benchmarks.gil", "--quick", "--only", "zarr"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+
+    assert done.returncode == 0, (done.stdout, done.stderr)
+    loop, _, hashing = map(float, re.findall(r"% +\| +([\d.]+)%", done.stdout))
+    assert loop > 50 > hashing
+    assert len(re.findall(r"zarr +\| (stream|MapDataset) .*%", done.stdout)) == 2
