@@ -56,10 +56,10 @@ def caches(
         ['current']
     """
     root = open_store(cache_location(cache_dir), storage_options)
-    return [describe(root, each) for each in list_items(root, stages=False)]
+    return [cache_info(root, each) for each in list_items(root, stages=False)]
 
 
-def describe(root: Store, item: CacheItem) -> CacheInfo:
+def cache_info(root: Store, item: CacheItem) -> CacheInfo:
     return CacheInfo(
         item.name,
         item.state,

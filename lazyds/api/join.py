@@ -17,7 +17,7 @@ from lazyds.sources.tables.matching import match_rows
 from lazyds.sources.tables.reading import read_table
 from lazyds.sources.tables.values import column_variables
 from lazyds.storage.urls import PathLike
-from lazyds.views.join import with_variables
+from lazyds.views.added_variables import with_variables
 from lazyds.views.selection import select_rows
 
 

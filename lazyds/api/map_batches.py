@@ -30,7 +30,7 @@ from lazyds.model.column import Array
 from lazyds.model.runs import offsets_of
 from lazyds.model.table import SAMPLE, Table
 from lazyds.model.views import RunsView
-from lazyds.views.join import with_variables
+from lazyds.views.added_variables import with_variables
 
 Outputs: TypeAlias = Mapping[str, tuple[DTypeLike, tuple[int | None, ...]]]
 _BLOCK_BYTES = 64 << 20

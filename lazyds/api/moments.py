@@ -113,7 +113,7 @@ def moments(
             result = _one_pass(pictures, extractor, batch_size)
             return replace(result, sources=recipe.sources, network=digest)
 
-        if not recipe.parts:
+        if not recipe.key_parts:
             return compute()
         probe = _probe(pictures, extractor) if version is None else np.zeros(1)
         lookup = CacheLookup(
@@ -136,7 +136,7 @@ def _warn_uncached(problem: UnidentifiedError) -> None:
 def _recipe(
     pictures: PictureReader, extractor: "Extractor", workspace: Workspace, version: str | int | None
 ) -> tuple[Recipe, str | None, ForeignInputs | None]:
-    """The recipe, with no parts if there can be no key, the network's digest, and foreign files."""
+    """The recipe, the network's digest and any foreign files. No key gives empty `key_parts`."""
     from lazyds.statistics.networks import weights_of
 
     images = replace(pictures.table.only([pictures.key]), attrs={})
@@ -155,7 +155,7 @@ def _recipe(
     recipe = replace(derived.recipe, name=name)
     if problem:
         _warn_uncached(problem)
-        return replace(recipe, parts={}), digest, None
+        return replace(recipe, key_parts={}), digest, None
     options = {
         "moments": identity,
         "scaling": scaling,

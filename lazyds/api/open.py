@@ -33,7 +33,7 @@ from lazyds.sources.zarr.source import Zarr
 from lazyds.storage.remote import open_store
 from lazyds.storage.stages import MARKER
 from lazyds.storage.store import AccessDeniedError, Store
-from lazyds.storage.urls import PathLike, StorageOptions, is_url, normalize
+from lazyds.storage.urls import PathLike, StorageOptions, as_location, is_url
 from lazyds.threads import cached_property
 
 Openable: TypeAlias = Source | PathLike | list[str] | list[os.PathLike[str]]
@@ -61,7 +61,7 @@ class SourceRoot(Root):
     def lineage(self) -> dict[str, Any]:
         recipe = self.recipe
         return {
-            "kind": recipe.parts["options"]["source"],
+            "kind": recipe.key_parts["options"]["source"],
             "name": recipe.name,
             "key": recipe.key,
             "sources": recipe.sources,
@@ -161,7 +161,7 @@ def resolve(
 
 def find_build(path: PathLike, options: StorageOptions = None) -> FinishedBuild | None:
     """The cache at a path or URL: one build, or the folder that holds its builds."""
-    location = normalize(path)
+    location = as_location(path)
     maybe = not SOURCE_SUFFIX.search(location) if is_url(location) else os.path.isdir(location)
     if not maybe:
         return None

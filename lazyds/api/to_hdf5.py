@@ -17,7 +17,7 @@ from lazyds.export.writing import new_file, write_attrs, write_dataset
 from lazyds.imaging.fields import layout_of
 from lazyds.model.provenance import roots_of
 from lazyds.model.table import CACHE_ATTRS, Table
-from lazyds.storage.urls import PathLike, is_url, normalize, redact
+from lazyds.storage.urls import PathLike, as_location, is_url, redact
 
 BIGGAN_CHUNK_ROWS = 500
 _SUFFIXES = (".h5", ".hdf5", ".hdf")
@@ -79,7 +79,7 @@ def to_hdf5(
 
 
 def _target(path: PathLike, ds: xr.Dataset, table: Table) -> Path:
-    location = normalize(path)
+    location = as_location(path)
     if is_url(location):
         raise DatasetError(f"Cannot write to {redact(location)}. Write a local file, and copy it.")
     target = Path(os.path.realpath(location))

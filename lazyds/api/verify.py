@@ -14,7 +14,7 @@ from lazyds.cache.write.tasks import audit
 from lazyds.errors import CacheError
 from lazyds.progress import progress as reporting
 from lazyds.progress import showing
-from lazyds.storage.urls import PathLike, StorageOptions, normalize, redact
+from lazyds.storage.urls import PathLike, StorageOptions, as_location, redact
 
 # Shards are checked in rounds, so that progress shows under any scheduler.
 _ROUND = 64
@@ -57,7 +57,7 @@ def build_of(cache: xr.Dataset | PathLike, options: StorageOptions = None) -> Fi
     path = path if isinstance(path, str | os.PathLike) else None
     stored = find_build(path, options) if path else None
     if stored is None:
-        what = redact(normalize(path)) if path else f"This {type(cache).__name__}"
+        what = redact(as_location(path)) if path else f"This {type(cache).__name__}"
         raise CacheError(
             f"{what} is not a lazyds cache. Give what materialize returned, or a path that "
             "`lazyds ls` shows."

@@ -31,9 +31,9 @@ class Recipe:
 
     Attributes:
         name: Names its folder.
-        parts: What the key is a digest of: `content`, `keys`, `options`, a `revision` past 1,
-            and if it is derived `computation` and perhaps `folders` and `series`. They are stored,
-            so that a miss can be explained.
+        key_parts: What the key is a digest of. All have `content`, `keys` and `options`. A revised
+            reader adds `revision`. A derived dataset adds `computation`, and perhaps `folders` and
+            `series`. They are stored as `parts`, so that a miss can be explained.
         sources: The `sources` attribute.
         lineage: The datasets and operations that it is derived from.
         fingerprints: Digests of the pieces of `computation`, which say which of them changed.
@@ -42,7 +42,7 @@ class Recipe:
     """
 
     name: str
-    parts: dict[str, Any]
+    key_parts: dict[str, Any]
     sources: list[dict[str, Any]]
     lineage: dict[str, Any] | None = field(default=None)
     fingerprints: dict[str, Any] | None = None
@@ -51,7 +51,7 @@ class Recipe:
 
     @cached_property
     def key(self) -> str:
-        return digest_json({"format": FORMAT, **self.parts})
+        return digest_json({"format": FORMAT, **self.key_parts})
 
 
 class CacheEntry:

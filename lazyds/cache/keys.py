@@ -75,7 +75,9 @@ def describe_files(files: Sequence[FileDigest]) -> list[dict[str, Any]]:
 def with_options(recipe: Recipe, options: Mapping[str, Any]) -> Recipe:
     """Add the options of `materialize`. Unset ones are left out, so a new one breaks no key."""
     given = {name: value for name, value in options.items() if value is not None}
-    return replace(recipe, parts={**recipe.parts, "options": recipe.parts["options"] | given})
+    return replace(
+        recipe, key_parts={**recipe.key_parts, "options": recipe.key_parts["options"] | given}
+    )
 
 
 def schema_of(table: Table) -> str:

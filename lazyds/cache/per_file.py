@@ -23,7 +23,7 @@ from lazyds.model.column import SliceView
 from lazyds.model.runs import Rows, group_by
 from lazyds.model.table import SAMPLE, Field, Ragged, Table, make_origin
 from lazyds.source_protocol import Division, FilePart
-from lazyds.storage.urls import normalize, redact
+from lazyds.storage.urls import as_location, redact
 from lazyds.views.selection import narrow_ragged, select_rows
 
 Obtain = Callable[[Recipe, Callable[[], Table]], FinishedBuild]
@@ -61,7 +61,7 @@ def store_parts(division: Division, whole: Recipe, obtain: Obtain) -> tuple[Mani
 def default_name(source: Any, options: Mapping[str, Any]) -> str:
     """The name of a per-file cache that was given none: one for each path and set of options."""
     paths = [source.path] if isinstance(source.path, str) else source.path
-    paths = [redact(normalize(each)) for each in paths]
+    paths = [redact(as_location(each)) for each in paths]
     # Its `repr` would hold the path as typed, and checksums grow with the files.
     rest = {
         each.name: getattr(source, each.name)
@@ -90,9 +90,12 @@ def _recipe(
         for name, each in table.fields.items()
     }
     counts = {dim: digest_arrays([each.count.take(rows)]) for dim, each in table.ragged.items()}
-    options = {name: each for name, each in whole.parts["options"].items() if name not in joint}
+    options = {name: each for name, each in whole.key_parts["options"].items() if name not in joint}
     options["part"] = digest_json([part.key, forms, counts, len(rows)])
-    parts = whole.parts | {"content": [file.checksum for file in part.files], "options": options}
+    parts = whole.key_parts | {
+        "content": [file.checksum for file in part.files],
+        "options": options,
+    }
     return Recipe(part.name, parts, describe_files(part.files))
 
 

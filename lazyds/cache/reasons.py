@@ -18,7 +18,7 @@ _FOLLOW_FILES = {"names", "part"}
 
 def why_missing(root: Store, recipe: Recipe) -> str:
     """How a recipe differs from the cache that has its name, or else from the nearest like it."""
-    if SERIES in recipe.parts:
+    if SERIES in recipe.key_parts:
         return "it cannot be identified"
     keys = named_keys(root, recipe)
     earlier = list(published(root, folders_of(root, keys=keys))) if keys else []
@@ -27,7 +27,7 @@ def why_missing(root: Store, recipe: Recipe) -> str:
         if len(folders) > MOST_READ:
             return f"none of the {len(folders)} caches of its name has its key"
         builds = published(root, folders)
-        earlier = [each for each in builds if _comparable(each.record["parts"], recipe.parts)]
+        earlier = [each for each in builds if _comparable(each.record["parts"], recipe.key_parts)]
     # Of those that are equally near, the newest is the likeliest to be what was edited.
     earlier.sort(key=lambda build: build.record["created"], reverse=True)
     nearest = sorted((_changes(build, recipe) for build in earlier), key=_distance)
@@ -51,7 +51,7 @@ def _comparable(old: dict[str, Any], new: dict[str, Any]) -> bool:
 
 
 def _changes(build: FinishedBuild, recipe: Recipe) -> list[str]:
-    old, new = build.record["parts"], json.loads(json.dumps(recipe.parts))
+    old, new = build.record["parts"], json.loads(json.dumps(recipe.key_parts))
     changes = []
     if old["content"] != new["content"]:
         changes.append(_input_change(build, recipe))
@@ -76,7 +76,7 @@ def _changes(build: FinishedBuild, recipe: Recipe) -> list[str]:
 
 def _input_change(build: FinishedBuild, recipe: Recipe) -> str:
     was, now = (_checksums(each) for each in (build.attrs["sources"], recipe.sources))
-    is_derived = "computation" in recipe.parts
+    is_derived = "computation" in recipe.key_parts
     files = _file_changes(was, now) if is_derived or len(was | now) > 1 else ""
     detail = f" ({files})" if files else ""
     if not is_derived:

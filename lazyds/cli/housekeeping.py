@@ -19,7 +19,7 @@ from lazyds.progress import format_bytes, printable
 from lazyds.storage.lease import live_leases
 from lazyds.storage.remote import open_store
 from lazyds.storage.store import Store
-from lazyds.storage.urls import is_url, normalize, redact
+from lazyds.storage.urls import as_location, is_url, redact
 
 
 def register(commands: arguments.Commands) -> None:
@@ -107,7 +107,7 @@ def _print_deleted(args: argparse.Namespace, root: Store, gone: list[CacheItem])
 
 def _chosen(root: Store, everything: list[CacheItem], text: str) -> list[CacheItem]:
     """What one argument of `rm` stands for."""
-    path = _resolved(normalize(text))
+    path = _resolved(as_location(text))
     found = [
         each
         for each in everything

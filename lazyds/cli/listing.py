@@ -5,7 +5,7 @@ import json
 from collections import Counter
 from typing import Any
 
-from lazyds.api.caches import describe
+from lazyds.api.caches import cache_info
 from lazyds.cache.item import CacheItem
 from lazyds.progress import format_bytes, printable, shortened
 from lazyds.storage.store import Store
@@ -47,6 +47,6 @@ def _print_folded(title: str, items: list[CacheItem], counts: Counter[str]) -> N
 
 
 def _row(root: Store, item: CacheItem) -> dict[str, Any]:
-    info = describe(root, item)
+    info = cache_info(root, item)
     modified = info.modified.isoformat(timespec="seconds")
     return {"kind": item.kind, **dataclasses.asdict(info), "modified": modified}

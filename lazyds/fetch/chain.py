@@ -13,7 +13,7 @@ from lazyds.fetch.locate import File
 from lazyds.fetch.session import FetchSession, NotAtHand
 from lazyds.fetch.unpack import DamagedArchiveError, compression_of, unpack
 from lazyds.progress import log
-from lazyds.storage.checksums import SHA256, expect, kind
+from lazyds.storage.checksums import SHA256, expect, kind_of
 from lazyds.storage.local import LocalFile
 from lazyds.storage.stages import Stage, StageFiles, StageNotes, file_name
 from lazyds.storage.urls import is_url, unsigned
@@ -75,7 +75,7 @@ class FetchChain:
         content = (self._unpacked_earlier(checksum) if checksum else None) or self._gunzipped()
         if content is None and remote and self._by_content:
             content = CachedDownload(file, self.session).retry_if_damaged(self._content_or_discard)
-        return self._checked(content or self._content()).file
+        return self._checked_content(content or self._content()).file
 
     @property
     def _by_content(self) -> bool:
@@ -88,7 +88,7 @@ class FetchChain:
             return facts["size"] if facts.get("checksum") == checksum else None
         with contextlib.suppress(LazydsError, NotAtHand):
             local = LocalFile.at(location)
-            if replace(self.session, idle=True).checksum(local, checksum) == checksum:
+            if replace(self.session, at_hand_only=True).checksum(local, checksum) == checksum:
                 return local.stamp.size
         return None
 
@@ -102,7 +102,7 @@ class FetchChain:
     def _archive(self) -> _ChainFile:
         """The file as named, on this machine."""
         if is_url(self.file.location):
-            return self._link(CachedDownload(self.file, self.session).get())
+            return self._only_file(CachedDownload(self.file, self.session).get())
         local = self._local()
         if declared := self.file.checksum:
             expect(self.file.label, declared, self.session.checksum(local, declared))
@@ -125,14 +125,14 @@ class FetchChain:
             sizes = {"size": target.stat().st_size, "archive_size": archive.file.stamp.size}
             return StageNotes({target.name: actual}, sizes | {"checksum": actual})
 
-        return self._link(self.session.make(self._unpack_stage(checksum), build))
+        return self._only_file(self.session.make(self._unpack_stage(checksum), build))
 
     def _content_or_discard(self) -> _ChainFile:
         """The content of a download that nothing but the unpacked checksum can vouch for."""
         try:
-            return self._checked(self._content())
+            return self._checked_content(self._content())
         except (ChecksumError, DamagedArchiveError):
-            if not self.session.idle:
+            if not self.session.at_hand_only:
                 CachedDownload(self.file, self.session).stage.discard()
             raise
 
@@ -145,7 +145,7 @@ class FetchChain:
         if made is None:
             return None
         log(f"Reusing the unpacked content of {self.file.label}")
-        return self._link(made)
+        return self._only_file(made)
 
     def _beside(self) -> str | None:
         """Where `gunzip` would have left the content of a local archive, if a file is there."""
@@ -165,7 +165,7 @@ class FetchChain:
         log(f"Using {path}, which has the unpacked checksum")
         return _ChainFile(local, declared)
 
-    def _checked(self, content: _ChainFile) -> _ChainFile:
+    def _checked_content(self, content: _ChainFile) -> _ChainFile:
         if declared := self.file.unpacked_checksum:
             self._expect_content(self._checksum(content, declared))
         return content
@@ -174,12 +174,12 @@ class FetchChain:
         if declared := self.file.unpacked_checksum:
             expect(f"The unpacked content of {self.file.label}", declared, actual)
 
-    def _checksum(self, link: _ChainFile, like: str) -> str:
-        if link.checksum and kind(link.checksum) == kind(like):
-            return link.checksum
-        return self.session.checksum(link.file, like)
+    def _checksum(self, content: _ChainFile, like: str) -> str:
+        if content.checksum and kind_of(content.checksum) == kind_of(like):
+            return content.checksum
+        return self.session.checksum(content.file, like)
 
-    def _link(self, made: StageFiles) -> _ChainFile:
+    def _only_file(self, made: StageFiles) -> _ChainFile:
         ((name, file),) = made.files.items()
         return _ChainFile(replace(file, label=self.file.label), made.checksums[name])
 
@@ -250,7 +250,7 @@ class CachedDownload:
         log(f"Downloading {file.label}")
         target, like = draft / file_name(file.name), file.declared or SHA256
         got = download(
-            file.location, self.session.options, target, like, checked=bool(file.declared)
+            file.location, self.session.options, target, like, has_checksum=bool(file.declared)
         )
         if file.checksum and got.checksum != file.checksum:
             target.unlink()

@@ -9,9 +9,9 @@ from lazyds.errors import CacheError, SourceError
 from lazyds.progress import format_bytes, log, progress
 from lazyds.storage.checksums import BLOCK_BYTES, Hasher, hash_file
 from lazyds.storage.local import LocalFile
-from lazyds.storage.origins import Response, open_url
 from lazyds.storage.retry import Interrupted, retrying
 from lazyds.storage.store import sync_file
+from lazyds.storage.url_streams import Response, open_url
 from lazyds.storage.urls import StorageOptions, redact
 
 
@@ -37,7 +37,7 @@ def current_version(url: str, options: StorageOptions) -> str | None:
 
 
 def download(
-    url: str, options: StorageOptions, target: Path, like: str, *, checked: bool
+    url: str, options: StorageOptions, target: Path, like: str, *, has_checksum: bool
 ) -> Downloaded:
     """Download into a folder of the caller's own, going on from any part that is there.
 
@@ -46,9 +46,9 @@ def download(
         options: Storage options for the URL.
         target: The file to make.
         like: A checksum of the kind to compute.
-        checked: Whether the caller will compare the content with a declared checksum.
+        has_checksum: Whether the caller will compare the content with a declared checksum.
     """
-    transfer = _Transfer(url, options, target.parent, like, checked)
+    transfer = _Transfer(url, options, target.parent, like, has_checksum)
     remedy = "Check the network and try again: the download will go on from where it stopped."
     done = retrying(transfer.attempt, f"download {redact(url)}", remedy, lambda: transfer.furthest)
     # While it still has the name by which a later run would go on from it.
@@ -68,10 +68,10 @@ class _Transfer:
     """
 
     def __init__(
-        self, url: str, options: StorageOptions, folder: Path, like: str, checked: bool
+        self, url: str, options: StorageOptions, folder: Path, like: str, has_checksum: bool
     ) -> None:
         self.url, self.options, self.folder = url, options, folder
-        self.label, self.like, self.checked = redact(url), like, checked
+        self.label, self.like, self.has_checksum = redact(url), like, has_checksum
         self.part = next(folder.glob("*.partial-download"), folder / "none")
         for other in folder.iterdir():
             if other != self.part:
@@ -87,9 +87,11 @@ class _Transfer:
             with open_url(self.url, self.options, self.done) as body:
                 version = _version(body)
                 part = self.folder / f"{version}.partial-download"
+                # Without a version or a checksum, nothing would show that two versions were mixed.
+                is_guarded = version or self.has_checksum
                 if body.start == 0:
                     self._restart(part)
-                elif (body.start, part) != (self.done, self.part) or not (version or self.checked):
+                elif (body.start, part) != (self.done, self.part) or not is_guarded:
                     log(f"{self.label} may have changed; starting again")
                     self.done = 0
                     continue
@@ -108,7 +110,7 @@ class _Transfer:
         self.part, self.done, self.hasher = part, 0, Hasher(self.like)
 
     def _check(self, body: Response) -> None:
-        if not (body.delimited or self.checked):
+        if not (body.delimited or self.has_checksum):
             raise SourceError(
                 f"The server of {self.label} does not say how long the file is, so a cut download "
                 "would go unnoticed. Declare checksum=, or download it and name the local file."

@@ -13,7 +13,7 @@ from lazyds.errors import MissingFileError, SourceError
 from lazyds.fetch.braces import brace_ranges, expand_braces, is_on_server
 from lazyds.fetch.patterns import Pattern
 from lazyds.storage import checksums
-from lazyds.storage.urls import PathLike, StorageOptions, is_http, is_url, normalize, redact
+from lazyds.storage.urls import PathLike, StorageOptions, as_location, is_http, is_url, redact
 
 Paths: TypeAlias = PathLike | Sequence[PathLike]
 Checksums: TypeAlias = str | Mapping[str, str] | None
@@ -99,7 +99,7 @@ def expand(
     names = _Names(declared) if isinstance(declared, Mapping) else None
     locations: list[str] = []
     # A whole list of checksums may be given for one file. For a set of files, it says which.
-    written = map(normalize, [frozen] if isinstance(frozen, str) else frozen)
+    written = map(as_location, [frozen] if isinstance(frozen, str) else frozen)
     named = [each for one in written for each in _without_ranges(one, names, storage_options)]
     complete = not isinstance(frozen, str) or len(named) > 1
     for each in named:

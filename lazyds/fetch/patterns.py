@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Self
 from urllib.parse import quote, unquote
 
-from lazyds.storage.failures import explained
+from lazyds.storage.failures import request_errors
 from lazyds.storage.file_systems import fresh_file_system
 from lazyds.storage.retry import retrying
 from lazyds.storage.urls import StorageOptions, is_http, is_url, own_options, redact
@@ -68,7 +68,7 @@ class Pattern:
         url = self.base + pattern + ("" if is_http(self.base) else self.query)
 
         def listing() -> list[str]:
-            with explained(url, options):
+            with request_errors(url, options):
                 system, path = fresh_file_system(url, own_options(url, options))
                 inside = len(path) - len(pattern)
                 found = system.glob(path, detail=True).items()

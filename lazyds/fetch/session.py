@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lazyds.progress import log
-from lazyds.storage.checksums import hash_file, kind
+from lazyds.storage.checksums import hash_file, kind_of
 from lazyds.storage.local import LocalFile, Stamp
 from lazyds.storage.stages import Stage, StageFiles, StageNotes, recall, remembered
 from lazyds.storage.urls import StorageOptions
@@ -25,7 +25,7 @@ class FetchSession:
         root: The folder that holds the stages.
         options: Storage options for URLs.
         force: Make each download and unpacked file again, once.
-        idle: Raise `NotAtHand` where there is work to do.
+        at_hand_only: Raise `NotAtHand` where there is work to do.
         made: The folders of the stages made so far.
         versions: What servers said about each URL. Each is asked once, so that a digest and the
             content that follows it are of the same version.
@@ -36,7 +36,7 @@ class FetchSession:
     root: Path
     options: StorageOptions
     force: bool
-    idle: bool = False
+    at_hand_only: bool = False
     made: set[str] = field(default_factory=set)
     versions: dict[str, str | None] = field(default_factory=dict)
     downloads: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class FetchSession:
 
     def checksum(self, file: LocalFile, like: str) -> str:
         """A file's checksum of the kind of `like`, hashed once for each state of the file."""
-        key = (os.path.realpath(file.path), file.stamp, kind(like))
+        key = (os.path.realpath(file.path), file.stamp, kind_of(like))
 
         def compute() -> str:
             log(f"Hashing {file.label}")
@@ -53,7 +53,7 @@ class FetchSession:
         if key not in self.checksums:
             where = (self.root, "checksum", os.path.basename(key[0]), key)
             known = recall(*where)
-            if known is None and self.idle:
+            if known is None and self.at_hand_only:
                 raise NotAtHand
             self.checksums[key] = known or remembered(*where, compute)
         return self.checksums[key]
@@ -63,7 +63,7 @@ class FetchSession:
 
     def load(self, stage: Stage) -> StageFiles | None:
         """A stage's files, if they are sound and need not be made again."""
-        return None if self.must_redo(stage) else stage.load(rehash=not self.idle)
+        return None if self.must_redo(stage) else stage.load(rehash=not self.at_hand_only)
 
     def make(
         self,
@@ -74,7 +74,7 @@ class FetchSession:
         resume: bool = False,
     ) -> StageFiles:
         """`Stage.make`, noted as done in this session."""
-        if self.idle:
+        if self.at_hand_only:
             raise NotAtHand
         made = stage.make(build, again=again or self.must_redo(stage), resume=resume)
         self.made.add(stage.folder.location)

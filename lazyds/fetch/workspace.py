@@ -16,14 +16,14 @@ from lazyds.fetch.locate import Checksums, File, Paths, expand, freeze_paths
 from lazyds.fetch.session import FetchSession, NotAtHand
 from lazyds.storage import stages
 from lazyds.storage.local import LocalFile
-from lazyds.storage.urls import PathLike, StorageOptions, is_url, normalize
+from lazyds.storage.urls import PathLike, StorageOptions, as_location, is_url
 
 T = TypeVar("T")
 
 
 def cache_location(cache_dir: PathLike | None) -> str:
     """`cache_dir`, else `LAZYDS_CACHE`, else the platform's user cache folder."""
-    return normalize(cache_dir or os.environ.get("LAZYDS_CACHE") or _user_cache())
+    return as_location(cache_dir or os.environ.get("LAZYDS_CACHE") or _user_cache())
 
 
 def _user_cache() -> str:
@@ -97,7 +97,9 @@ class Workspace:
         """What `fetch` gives, if that takes no download, unpacking or hashing."""
         try:
             self._watch_undeclared(file)
-            return self._hand_out(FetchChain(file, replace(self._session, idle=True)).fetch())
+            return self._hand_out(
+                FetchChain(file, replace(self._session, at_hand_only=True)).fetch()
+            )
         except (NotAtHand, LazydsError):
             return None
 

@@ -41,7 +41,7 @@ def decode_image(
     Raises:
         SourceError: It does not decode. The message calls it `name`.
     """
-    with explained(name, data):
+    with decoding_errors(name, data):
         image = _eight_bit(loaded := load_image(data))
         turn = upright_turn(loaded) if exif_orientation else None
         if image.mode == "P" and "transparency" in image.info:
@@ -77,7 +77,7 @@ class ImageDecoder:
 
 def check_image(data: ImageBytes, *, name: str = "an image") -> None:
     """Raise what `decode_image` would. A JPEG is read to its end, but gives few pixels."""
-    with explained(name, data):
+    with decoding_errors(name, data):
         image = _eight_bit(load_image(data, reduced=True))
         if image.mode not in {*CHANNELS, "P"}:
             image.convert("RGB")
@@ -85,7 +85,7 @@ def check_image(data: ImageBytes, *, name: str = "an image") -> None:
 
 def image_size(data: ImageBytes, *, name: str = "an image") -> tuple[int, int]:
     """An image's stored width and height, from its header."""
-    with explained(name, data):
+    with decoding_errors(name, data):
         return _open(io.BytesIO(_buffer(data))).size
 
 
@@ -93,7 +93,7 @@ def size_and_turn(
     data: ImageBytes, *, name: str = "an image"
 ) -> tuple[tuple[int, int], Image.Transpose | None]:
     """`image_size`, and the turn that `exif_orientation` gives the image."""
-    with explained(name, data):
+    with decoding_errors(name, data):
         image = _open(io.BytesIO(_buffer(data)))
         # Pillow turns a TIFF by itself, and would decode a whole PNG in search of EXIF data.
         is_plain = image.format == "TIFF" or (image.format == "PNG" and not _has_exif(image, data))
@@ -166,7 +166,7 @@ class BadImageError(SourceError):
 
 
 @contextmanager
-def explained(name: str, data: ImageBytes) -> Iterator[None]:
+def decoding_errors(name: str, data: ImageBytes) -> Iterator[None]:
     """Make whatever decoding raises a `BadImageError` that names the file."""
     try:
         yield

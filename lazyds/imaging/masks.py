@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image
 
-from lazyds.imaging.decode import ImageBytes, explained, load_image, upright_turn
+from lazyds.imaging.decode import ImageBytes, decoding_errors, load_image, upright_turn
 from lazyds.imaging.png import palette_indices
 from lazyds.model.column import Array
 
@@ -38,7 +38,7 @@ def decode_mask(data: ImageBytes, *, name: str = "a mask", exif_orientation: boo
     """
     if not exif_orientation and (indices := palette_indices(data)) is not None:
         return indices
-    with explained(name, data):
+    with decoding_errors(name, data):
         if bytes(data[: len(_NPY_MAGIC)]) == _NPY_MAGIC:
             return _saved_ids(np.load(io.BytesIO(bytes(data)), allow_pickle=False))
         image = load_image(data)

@@ -11,7 +11,7 @@ from lazyds.errors import DatasetError, MissingFileError, SourceError
 from lazyds.sources.cifar import CIFAR
 from lazyds.sources.hdf5.arrays.source import HDF5
 from lazyds.sources.images.source import Images
-from lazyds.storage.urls import PathLike, normalize
+from lazyds.storage.urls import PathLike, as_location
 
 if TYPE_CHECKING:
     from lazyds.torch import MapDataset
@@ -69,7 +69,7 @@ def source(
     if name not in PRESETS:
         raise SourceError(f"BigGAN has no dataset {name!r}. Choose from {list(PRESETS)}.")
     preset = PRESETS[name]
-    path = os.path.join(normalize(data_root), preset.location)
+    path = os.path.join(as_location(data_root), preset.location)
     places = [os.path.join(path, each) for each in _CIFAR[name]] if name in _CIFAR else [path]
     found = next((place for place in places if os.path.exists(place)), None)
     if found is None:

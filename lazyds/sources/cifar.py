@@ -20,7 +20,7 @@ from lazyds.sources.options import check_choice, check_whole, freeze_options, so
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.sources.unpickling import PickledArray, unpickle
 from lazyds.storage.local import LocalFile
-from lazyds.storage.urls import PathLike, normalize, redact
+from lazyds.storage.urls import PathLike, as_location, redact
 
 # Raise this when what the stage holds changes, so that old ones are not read.
 _VERSION = 1
@@ -164,7 +164,7 @@ class CIFAR:
 
     def _locate(self, workspace: Workspace) -> tuple[str, list[File], _Edition | None]:
         """A name, and either the archive, or `meta` and the batches with their edition."""
-        path, edition = normalize(self.path), None
+        path, edition = as_location(self.path), None
         if os.path.isdir(path):
             path, edition = _in_folder(path, packed_first=isinstance(self.checksum, str))
         if edition is not None:

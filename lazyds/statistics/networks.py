@@ -15,7 +15,7 @@ from torch import nn
 from lazyds.errors import DatasetError, SourceError
 from lazyds.imaging.pictures import Picture, as_rgb
 from lazyds.storage.local import LocalFile
-from lazyds.storage.urls import PathLike, normalize
+from lazyds.storage.urls import PathLike, as_location
 from lazyds.torch.augment.steps import Normalize
 
 Network: TypeAlias = Callable[[torch.Tensor], Any]
@@ -70,7 +70,7 @@ def _downloaded(weights: Any) -> Any:
 
 
 def _read(path: PathLike) -> Any:
-    file = LocalFile.at(normalize(path))
+    file = LocalFile.at(as_location(path))
     try:
         return torch.load(file.path, map_location="cpu", weights_only=True)
     except Exception as error:

@@ -14,7 +14,7 @@ from lazyds.errors import DatasetError, SourceError
 from lazyds.statistics.sums import PARTS, Floats, Scatter, scores
 from lazyds.storage.local import LocalFile
 from lazyds.storage.store import LocalStore, write
-from lazyds.storage.urls import PathLike, is_url, normalize
+from lazyds.storage.urls import PathLike, as_location, is_url
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -137,7 +137,7 @@ class Moments:
 
 def npz_path(path: PathLike) -> str:
     """A moments file's absolute path. The suffix keeps a slip from overwriting a dataset."""
-    location = normalize(path)
+    location = as_location(path)
     if is_url(location) or not location.lower().endswith(".npz"):
         raise ValueError("Moments are kept in a local file whose name ends in .npz.")
     return location

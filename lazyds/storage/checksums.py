@@ -43,7 +43,7 @@ def parse(checksum: object) -> str:
     return f"{hasher.name}:{digits}"
 
 
-def kind(checksum: str) -> tuple[str, int]:
+def kind_of(checksum: str) -> tuple[str, int]:
     """The algorithm and the length. Only checksums of one kind can be compared."""
     algorithm, _, digits = checksum.partition(":")
     return algorithm, len(digits)
@@ -62,7 +62,7 @@ class Hasher:
     """Computes a checksum of the same kind as `like`."""
 
     def __init__(self, like: str) -> None:
-        self._algorithm, self._length = kind(like)
+        self._algorithm, self._length = kind_of(like)
         self._hasher = _new(self._algorithm)
 
     def update(self, block: bytes | memoryview) -> None:

@@ -16,7 +16,7 @@ from lazyds.storage.retry import Interrupted
 from lazyds.storage.urls import StorageOptions, is_http, redact
 
 # S3 gives these a status that would otherwise mean "do not ask again".
-_PASSING_CODES = ("RequestTimeout", "ConditionalRequestConflict", "OperationAborted", "BadDigest")
+_TRANSIENT_CODES = ("RequestTimeout", "ConditionalRequestConflict", "OperationAborted", "BadDigest")
 
 
 class StatusError(Exception):
@@ -36,14 +36,14 @@ class Failure:
         cause: Why it failed, fit to be shown.
         status: The HTTP status, or 0 if no answer came or the client does not tell.
         code: An object store's own name for the error.
-        told: The seconds that the server asked to wait, or 0.
+        retry_after: The seconds that the server asked to wait, or 0.
     """
 
     error: BaseException
     cause: str
     status: int = 0
     code: str = ""
-    told: float = 0.0
+    retry_after: float = 0.0
 
     @classmethod
     def of(cls, error: BaseException, url: str, options: StorageOptions) -> Self:
@@ -58,7 +58,7 @@ class Failure:
             cause = answer.strip() + (f": {cause}" if cause else "")
         elif isinstance(error, TimeoutError):
             cause = "the server fell silent (Timeout)"
-        return cls(error, cause or type(error).__name__, status, code, _told(headers))
+        return cls(error, cause or type(error).__name__, status, code, _retry_after(headers))
 
     @property
     def is_missing(self) -> bool:
@@ -80,10 +80,10 @@ class Failure:
         return self.status == 501 or isinstance(self.error, NotImplementedError)
 
     @property
-    def may_pass(self) -> bool:
+    def is_transient(self) -> bool:
         """Whether another try could end differently."""
         if self.status:
-            busy = self.status in (408, 425, 429) or self.code in _PASSING_CODES
+            busy = self.status in (408, 425, 429) or self.code in _TRANSIENT_CODES
             # A status that is no error came with a body that was then cut.
             return busy or (not 300 <= self.status < 500 and not self.is_unsupported)
         # Each client has its own errors for a dropped connection, so these are the lasting ones.
@@ -104,11 +104,13 @@ class Failure:
         return "Check the URL and storage_options."
 
     def interruption(self) -> Interrupted:
-        return Interrupted(self.cause, self.status == 429 or self.code == "SlowDown", self.told)
+        return Interrupted(
+            self.cause, self.status == 429 or self.code == "SlowDown", self.retry_after
+        )
 
 
 @contextlib.contextmanager
-def explained(url: str, options: StorageOptions) -> Iterator[None]:
+def request_errors(url: str, options: StorageOptions) -> Iterator[None]:
     """Turn a client's errors about a source into `Interrupted` or a `LazydsError`."""
     try:
         yield
@@ -121,7 +123,7 @@ def explained(url: str, options: StorageOptions) -> Iterator[None]:
             raise MissingFileError(
                 f"{label} does not exist on the server. Check the URL."
             ) from None
-        if failure.may_pass:
+        if failure.is_transient:
             raise failure.interruption() from None
         raise SourceError(f"Cannot read {label}: {failure.cause}. {failure.remedy}") from None
 
@@ -146,7 +148,7 @@ def _answer(error: BaseException) -> tuple[int, str, Mapping[str, str]]:
     return 0, "", {}
 
 
-def _told(headers: Mapping[str, str]) -> float:
+def _retry_after(headers: Mapping[str, str]) -> float:
     """The wait in `Retry-After` or, as Hugging Face gives it, in a spent `RateLimit`."""
     lower = {name.lower(): value for name, value in headers.items()}
     with contextlib.suppress(KeyError, ValueError, urllib3.exceptions.InvalidHeader):

@@ -58,7 +58,7 @@ class LocalFile:
     @classmethod
     def at(cls, path: str, label: str | None = None) -> Self:
         """The file at `path`, as it is now."""
-        with _explained(label or path):
+        with _file_errors(label or path):
             status = os.stat(path)
         # Opening a pipe would wait for ever, and its bytes can be read only once.
         if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
@@ -72,13 +72,13 @@ class LocalFile:
 
     def check(self) -> None:
         """Raise unless the file is still as it was."""
-        with _explained(self.label):
+        with _file_errors(self.label):
             self._expect(os.stat(self.path))
 
     @contextmanager
     def open(self) -> Iterator[FileIO]:
         """An unbuffered handle of the caller's own, so no thread or fork shares its offset."""
-        with _explained(self.label):
+        with _file_errors(self.label):
             handle = FileIO(self.path)
         with handle:
             try:
@@ -102,7 +102,7 @@ class LocalFile:
 
 
 @contextmanager
-def _explained(label: str) -> Iterator[None]:
+def _file_errors(label: str) -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, NotADirectoryError):

@@ -26,7 +26,7 @@ class _UnsupportedError(CacheError):
 
 
 def open_store(location: str, options: StorageOptions = None) -> Store:
-    """The store at a path or a URL, as `normalize` gives it."""
+    """The store at a path or a URL, as `as_location` gives it."""
     return RemoteStore(location, options) if is_url(location) else LocalStore(location)
 
 
@@ -214,7 +214,7 @@ class RemoteStore:
                 f"{self.location} needs a package that is not installed ({error}). lazyds's "
                 "`remote` extra has those for S3, and for listing a web server's folders."
             )
-        if failure.may_pass:
+        if failure.is_transient:
             return failure.interruption()
         kind = CacheError
         if failure.is_unsupported:

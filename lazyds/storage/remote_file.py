@@ -6,11 +6,11 @@ from typing import NamedTuple, Self
 
 from lazyds.digests import digest_json
 from lazyds.errors import SourceError
-from lazyds.storage.failures import explained
-from lazyds.storage.origins import Response, open_url, web_validators
+from lazyds.storage.failures import request_errors
 from lazyds.storage.range_requests import RangeRequests, RangesIgnoredError, Request, web_client
 from lazyds.storage.ranges import Range
 from lazyds.storage.retry import retrying
+from lazyds.storage.url_streams import Response, open_url, web_validators
 from lazyds.storage.urls import StorageOptions, own_options, redact, unsigned
 from lazyds.storage.web import Answer
 
@@ -126,7 +126,7 @@ class RemoteFile:
         self_checking = web_client(self.url, options) is not None
 
         def attempt() -> list[bytes]:
-            with explained(self.url, self.options):
+            with request_errors(self.url, self.options):
                 return batch.attempt()
 
         try:

@@ -20,7 +20,7 @@ _SIGNATURE = re.compile(
 
 
 def is_url(location: str) -> bool:
-    """Whether a location, as `normalize` gives it, needs fsspec."""
+    """Whether a location, as `as_location` gives it, needs fsspec."""
     return re.match(r"[A-Za-z][\w+:.-]+://", location) is not None
 
 
@@ -29,7 +29,7 @@ def is_http(url: str) -> bool:
     return url.lower().startswith(("http://", "https://"))
 
 
-def normalize(location: PathLike) -> str:
+def as_location(location: PathLike) -> str:
     """A URL as it is, or an absolute path: the process may change folder later."""
     text = os.fspath(location).removeprefix("file://")
     return text if is_url(text) else os.path.abspath(os.path.expanduser(text))

@@ -68,7 +68,7 @@ class Items(UserList[Any]):
 
     @cached_property
     def data(self) -> list[Any]:  # type: ignore[override]
-        columns = [self._split(name) for name in self.values]
+        columns = [self._by_sample(name) for name in self.values]
         items = [
             self._item(dict(zip(self.values, row, strict=True)))
             for row in zip(*columns, strict=True)
@@ -119,7 +119,7 @@ class Items(UserList[Any]):
             batch.update(_padded(name, batch[name], counts) if pad else _companions(name, counts))
         return batch
 
-    def _split(self, name: str) -> Sequence[Any]:
+    def _by_sample(self, name: str) -> Sequence[Any]:
         values = self.values[name]
         if name in self.counts:
             edges = offsets_of(self.counts[name]).tolist()

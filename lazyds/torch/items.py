@@ -24,7 +24,7 @@ from lazyds.torch.augment.frames import FramePipeline
 from lazyds.torch.augment.geometry import Describe
 from lazyds.torch.augment.pairing import Steps, mask_pipelines, warn_of_unnamed_masks
 from lazyds.torch.augment.pipeline import ImagePipeline, SizeList
-from lazyds.torch.augment.steps import Augmentation, checked
+from lazyds.torch.augment.steps import Augmentation, checked_steps
 from lazyds.torch.collation import Items, TupleItem, make_item
 from lazyds.views.windows import FRAME_SIZES
 
@@ -204,7 +204,9 @@ def _steps(table: Table, augment: Augment) -> Steps:
     find, masks = functools.partial(find_image, table, or_frames=True), find_masks(table)
     if not isinstance(augment, Mapping):
         augment = {find(): augment} if augment else {}
-    return {name if name in masks else find(name): checked(each) for name, each in augment.items()}
+    return {
+        name if name in masks else find(name): checked_steps(each) for name, each in augment.items()
+    }
 
 
 def _pixels(

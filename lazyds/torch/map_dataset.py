@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 from lazyds.model.batches import read_batch
 from lazyds.torch.collation import collate
 from lazyds.torch.items import Augment, Decode, ItemBuilder, Transform, adapted_table
-from lazyds.torch.memory import held_in_memory, recycle_batches
+from lazyds.torch.memory import held_in_memory, keep_freed_memory
 from lazyds.views.selection import as_rows
 
 
@@ -58,7 +58,7 @@ class MapDataset(Dataset[Any]):
         )
         self._table = held_in_memory(table) if in_memory else table
         self._length = len(table)
-        recycle_batches()
+        keep_freed_memory()
 
     def __len__(self) -> int:
         return self._length

@@ -18,7 +18,7 @@ from lazyds.threads import usable_cores
 from lazyds.views.selection import narrow_ragged
 
 
-def recycle_batches() -> None:
+def keep_freed_memory() -> None:
     """Have the memory of batches that the user has let go of serve the next ones.
 
     glibc returns such memory to the system, and faulting it in again costs a fifth of a read. But

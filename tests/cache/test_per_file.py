@@ -55,7 +55,7 @@ def grow(tmp_path_factory, monkeypatch):
     single = tmp_path_factory.mktemp("single")
 
     def noting(*args):
-        built.extend([args[-1].recipe.name] * ("part" in args[-1].recipe.parts["options"]))
+        built.extend([args[-1].recipe.name] * ("part" in args[-1].recipe.key_parts["options"]))
         fill(*args)
 
     def opening(file, *args, **options):

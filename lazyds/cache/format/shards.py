@@ -35,7 +35,7 @@ _LENGTH = struct.Struct("<I")
 
 
 class ShardInfo(NamedTuple):
-    """What the manifest records of one shard."""
+    """What the cache's metadata records of one shard."""
 
     digest: str
     size: int
@@ -118,15 +118,15 @@ def read_footer(layout: ShardLayout, shard: int, footer: Array, info: ShardInfo)
         raise DamageError("it is cut short")
     if not layout.shape:
         return np.array([0, info.size])
-    index = checked(footer[_DIGEST_BYTES:], "its index").view("<u8").reshape(-1, 2)
+    index = without_crc(footer[_DIGEST_BYTES:], "its index").view("<u8").reshape(-1, 2)
     if footer[:_DIGEST_BYTES].tobytes().hex() != info.digest:
         raise DamageError("its digest is not the one in the cache's metadata")
     starts = index[: layout.chunks_in(shard), 0].astype(np.int64)
     return np.append(starts, info.size - len(footer))
 
 
-def checked(stored: Array, what: str = "a chunk") -> Array:
-    """Some bytes without their trailing CRC32C, which must match."""
+def without_crc(stored: Array, what: str = "a chunk") -> Array:
+    """Check the CRC32C that some bytes end with, and return the bytes before it."""
     if len(stored) < CRC_BYTES or _crc(stored[:-CRC_BYTES]) != stored[-CRC_BYTES:].tobytes():
         raise DamageError(f"{what} fails its CRC32C check")
     return stored[:-CRC_BYTES]
@@ -140,7 +140,7 @@ def failing(chunks: list[Array], crcs: Array) -> Rows:
 
 def unpack_chunk(layout: ShardLayout, stored: Array) -> Array:
     """A stored chunk's values as bytes: checked, and decompressed."""
-    payload = checked(stored)
+    payload = without_crc(stored)
     if layout.compression:
         return np.frombuffer(numcodecs.Zstd().decode(payload), np.uint8)
     return payload

@@ -122,7 +122,7 @@ def _fill(root: Store, entry: CacheEntry, store: Store, plan: BuildPlan) -> None
     record = {
         "name": recipe.name,
         "key": recipe.key,
-        "parts": recipe.parts,
+        "parts": recipe.key_parts,
         "lineage": recipe.lineage,
         "reason": plan.reason,
         "content_ids": ids,

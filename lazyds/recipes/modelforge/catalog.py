@@ -7,7 +7,7 @@ from typing import Any
 
 from lazyds.errors import SourceError
 from lazyds.storage.local import LocalFile
-from lazyds.storage.urls import PathLike, is_url, normalize
+from lazyds.storage.urls import PathLike, as_location, is_url
 
 _ALIASES = ("latest", "latest_test")
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -35,7 +35,7 @@ class Version:
 
 def read_version(path: PathLike, version: str) -> Version:
     """A version, or the one that an alias stands for, in the new format or the old."""
-    file = LocalFile.at(normalize(path))
+    file = LocalFile.at(as_location(path))
     catalog = _load(file)
     blocks = {name: block for name, block in catalog.items() if _is_version(block)}
     chosen = str(catalog.get(version, version) if version in _ALIASES else version).strip()
@@ -104,6 +104,6 @@ def _listed(block: object, entry: str, where: str) -> Listed:
 
 def _beside(catalog: str, name: str) -> str:
     """A local file's path: from the working folder, as in modelforge, or else from the YAML's."""
-    if os.path.exists(path := normalize(name)) or is_url(path):
+    if os.path.exists(path := as_location(name)) or is_url(path):
         return path
     return os.path.join(os.path.dirname(catalog), os.path.expanduser(name))

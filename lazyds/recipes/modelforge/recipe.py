@@ -16,7 +16,7 @@ from lazyds.source_protocol import Identity
 from lazyds.sources.hdf5.records.options import Elements
 from lazyds.sources.hdf5.records.source import Records
 from lazyds.sources.variable_names import Keys
-from lazyds.storage.urls import PathLike, normalize
+from lazyds.storage.urls import PathLike, as_location
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def source(
         local, path=listed.url, checksum=archive.checksum, unpacked_checksum=hdf5.checksum
     )
     copies = [
-        replace(records, path=os.path.join(normalize(data_dir), os.path.basename(file.name)))
+        replace(records, path=os.path.join(as_location(data_dir), os.path.basename(file.name)))
         for records, file in ((local, hdf5), (remote, archive))
         if data_dir is not None and file.checksum
     ]

@@ -17,7 +17,7 @@ from lazyds.sources.archives.listing import TAR_NAME, ZIP_NAME, Listing, MemberF
 from lazyds.sources.archives.members import open_loose
 from lazyds.sources.archives.report import Report, some
 from lazyds.sources.archives.tar import member_text
-from lazyds.storage.urls import is_url, normalize
+from lazyds.storage.urls import as_location, is_url
 from lazyds.threads import map_files
 
 
@@ -91,7 +91,7 @@ def locate(
     workspace: Workspace, path: Paths, checksums: tuple[Checksums, Checksums], wanted: MemberFilter
 ) -> Archives | Folder:
     """Look at what `path` names. A folder is listed, and an archive is not touched."""
-    if isinstance(path, str) and (tars := _declared_tars(normalize(path), checksums)):
+    if isinstance(path, str) and (tars := _declared_tars(as_location(path), checksums)):
         return _several(workspace.find(tars, *checksums), wanted, Report())
     files = workspace.find(path, *checksums)
     endings = tuple(filter(None, wanted.suffixes))

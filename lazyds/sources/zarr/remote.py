@@ -10,7 +10,7 @@ import xxhash
 
 from lazyds.errors import MissingFileError, SourceError
 from lazyds.sources.zarr.files import Span, join_path
-from lazyds.storage.failures import StatusError, explained
+from lazyds.storage.failures import StatusError, request_errors
 from lazyds.storage.file_systems import fresh_file_system
 from lazyds.storage.range_requests import RangeRequests, RangesIgnoredError, Request, web_client
 from lazyds.storage.retry import retrying
@@ -108,7 +108,7 @@ class RemoteFiles:
         """`action` on fsspec's file system, or `on_web` where lazyds's own client serves."""
 
         def attempt() -> T:
-            with explained(self.url, self.options):
+            with request_errors(self.url, self.options):
                 options = {**own_options(self.url, self.options), "use_listings_cache": False}
                 if on_web and (client := web_client(self.url, options)):
                     return on_web(client, _inside(self.url, name))

@@ -38,7 +38,7 @@ def resize(image: Bytes, size: int) -> Bytes:
     return resized.numpy().squeeze(0).transpose(1, 2, 0)
 
 
-def split(image: Bytes, planes: Bytes) -> None:
+def to_planes(image: Bytes, planes: Bytes) -> None:
     """Copy (y, x, channel) to a contiguous (channel, y, x), without the filler of RGBX."""
     if (image.shape[2], len(planes)) == (4, 3):
         pixels, flat = np.ascontiguousarray(image).reshape(-1, 4), planes.reshape(3, -1, copy=False)

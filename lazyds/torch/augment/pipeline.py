@@ -16,7 +16,7 @@ from lazyds.model.table import Field
 from lazyds.torch.augment import jpeg, kernels
 from lazyds.torch.augment.geometry import Describe, Geometry
 from lazyds.torch.augment.kernels import Bytes
-from lazyds.torch.augment.steps import Augmentation, Box, Normalize, Resizing, checked
+from lazyds.torch.augment.steps import Augmentation, Box, Normalize, Resizing, checked_steps
 from lazyds.torch.recycling import Recycler
 
 Images: TypeAlias = torch.Tensor | list[torch.Tensor] | list[Image.Image]
@@ -54,7 +54,7 @@ class ImagePipeline:
             axis = {"chw": 1, "hwc": 3}.get(self.layout)
             self.channels = field.column.shape[axis] if axis else 1
 
-        steps = checked(augment)
+        steps = checked_steps(augment)
         self.geometry = Geometry(steps)
         self.normalize = next((step for step in steps if isinstance(step, Normalize)), None)
         self._check(steps)
@@ -142,7 +142,7 @@ class ImagePipeline:
             if image is None:
                 image = self._by_pillow(file, describe, at)
             batches.append(np.empty((1, self.channels, *image.shape[:2]), np.uint8))
-            kernels.split(image, batches[-1][0])
+            kernels.to_planes(image, batches[-1][0])
         return batches
 
     def _cropped(
@@ -160,7 +160,7 @@ class ImagePipeline:
             images = self._channels_first(np.asarray(images)).transpose(0, 2, 3, 1)
             regions = map(self._region, images, draws.tolist())
         for region, planes in zip(regions, out, strict=True):
-            kernels.split(kernels.resize(region, crop.size), planes)
+            kernels.to_planes(kernels.resize(region, crop.size), planes)
         return out
 
     def _region(self, image: Bytes, draws: list[float]) -> Bytes:

@@ -199,7 +199,7 @@ Resizing: TypeAlias = RandomResizedCrop | CenterCrop | RandomSquareCrop
 Augmentation: TypeAlias = Resizing | PadCrop | Flip | Normalize
 
 
-def checked(augment: Iterable[Augmentation]) -> tuple[Augmentation, ...]:
+def checked_steps(augment: Iterable[Augmentation]) -> tuple[Augmentation, ...]:
     """The steps as a tuple, if they are built-in ones in an order that can be fused."""
     if not isinstance(augment, Iterable):
         raise TypeError(

@@ -20,13 +20,13 @@ from lazyds.model.runs import Rows
 from lazyds.threads import cached_property, usable_cores
 from lazyds.torch.collation import check_padding, collate
 from lazyds.torch.items import Augment, ByValue, Decode, ItemBuilder, Transform, adapted_table
-from lazyds.torch.memory import held_in_memory, recycle_batches
+from lazyds.torch.memory import held_in_memory, keep_freed_memory
 from lazyds.torch.stream.accelerate import called_from
 from lazyds.torch.stream.devices import DeviceTransfer
 from lazyds.torch.stream.order import EpochOrder, plan_sampling
 from lazyds.torch.stream.position import (
     Cursor,
-    RankShard,
+    RankShare,
     Remainder,
     check_alone,
     in_group,
@@ -124,7 +124,7 @@ class StreamDataset(IterableDataset[Any]):
         self._mark_padded, self._pad = mark_padded, pad
         place = rank_and_world_size(rank, world_size)
         self._take_share(
-            RankShard(self._sampling.epoch_draws, 0, int(batch_size), *place, remainder)
+            RankShare(self._sampling.epoch_draws, 0, int(batch_size), *place, remainder)
         )
         self._batch_transform = None if batch_transform is None else ByValue(batch_transform)
         self._threads, self._in_memory = threads, in_memory
@@ -132,7 +132,7 @@ class StreamDataset(IterableDataset[Any]):
         self._data = describe_data(table) if in_memory else None
         self._table = held_in_memory(table) if in_memory else table
         self._cursor = Cursor()
-        recycle_batches()
+        keep_freed_memory()
         # The epoch, the start and the batches given, of the pass that this process last took from.
         self._taken = (0, 0, 0)
         self._resumed_worker = self._has_loader = False
@@ -263,7 +263,7 @@ class StreamDataset(IterableDataset[Any]):
     def _run(
         self,
         epoch: int,
-        share: RankShard,
+        share: RankShare,
         steps: range,
         given: int,
         threads: int,
@@ -318,7 +318,7 @@ class StreamDataset(IterableDataset[Any]):
                 "on to the next epoch and counts only the batches that your loop takes."
             )
 
-    def _take_share(self, share: RankShard) -> None:
+    def _take_share(self, share: RankShare) -> None:
         if share.size and not share.steps and share.remainder == "drop":
             warn(f"remainder='drop' leaves no full batch of {share.size} samples. Use 'pad'.")
         pads = share.remainder == "pad" and share.world_size > 1 and not self._items.as_tuple
@@ -336,7 +336,7 @@ class StreamDataset(IterableDataset[Any]):
             place, self._cursor, self._alone = (self.epoch, self._cursor.start), Cursor(), False
             self._move(*place)
 
-    def _copy(self, share: RankShard) -> Self:
+    def _copy(self, share: RankShare) -> Self:
         """A stream of the same data, with a place of its own."""
         other = copy.copy(self)
         other._share, other._cursor, other._has_loader = share, Cursor(), False

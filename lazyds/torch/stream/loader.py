@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from lazyds.model.draws import seed_of
 from lazyds.torch.stream.accelerate import AcceleratePass, called_from
 from lazyds.torch.stream.dataset import StreamDataset
-from lazyds.torch.stream.position import RankShard
+from lazyds.torch.stream.position import RankShare
 
 
 class StreamLoader(DataLoader[Any]):
@@ -133,7 +133,7 @@ class StreamLoader(DataLoader[Any]):
         self.stream._move(epoch + 1, 0)
         self.stream._taken = epoch, start, steps
 
-    def _batches(self, epoch: int, share: RankShard) -> Iterator[Any]:
+    def _batches(self, epoch: int, share: RankShare) -> Iterator[Any]:
         whole = replace(share, start=0)
         # Persistent workers keep the share that they were first given.
         if self._reader is None or self._reader[0]._share != whole:

@@ -17,7 +17,7 @@ _MOST_WORKERS = 1024
 
 
 @dataclass(frozen=True)
-class RankShard:
+class RankShare:
     """One rank's part of what is left of an epoch. Ranks take positions in turn from `start`.
 
     So after any number of steps, all ranks together have had one stretch of the order. One number

@@ -18,7 +18,7 @@ from lazyds.model.table import Table
 from lazyds.threads import cached_property, read_ahead
 from lazyds.torch.recycling import Recycler
 from lazyds.torch.stream.order import KEPT_SHARE, EpochOrder, sample_bytes
-from lazyds.torch.stream.position import RankShard
+from lazyds.torch.stream.position import RankShare
 from lazyds.views.selection import select_rows
 
 # Small batches are read several at a time: a hand-over between threads costs as much as one read.
@@ -54,7 +54,7 @@ class EpochReader:
 
     table: Table
     epoch: EpochOrder
-    share: RankShard
+    share: RankShare
     steps: range
     finish: Callable[[Batch, Rows, Seeds, Rows], Any]
     costly: bool

@@ -8,7 +8,7 @@ import torch
 
 import lazyds
 from lazyds.torch import MapDataset, StreamDataset, StreamLoader
-from lazyds.torch.stream.position import RankShard
+from lazyds.torch.stream.position import RankShare
 
 WORKERS = [
     {},
@@ -112,7 +112,7 @@ def test_a_state_of_other_data_is_refused(hundred):
 
 def test_cutting_the_gathered_last_step_drops_just_the_padding():
     for size, start, ranks in itertools.product(range(8, 40), (0, 7), (1, 2, 3, 5)):
-        shares = [RankShard(size, start, 3, n, ranks, "pad", pads_last=True) for n in range(ranks)]
+        shares = [RankShare(size, start, 3, n, ranks, "pad", pads_last=True) for n in range(ranks)]
         gathered = [
             np.concatenate([each.positions(each.indices(range(n, n + 1))) for each in shares])
             for n in range(shares[0].steps)

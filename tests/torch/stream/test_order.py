@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lazyds.torch.stream.order import BlockShape, EpochOrder, Sampling
-from lazyds.torch.stream.position import RankShard
+from lazyds.torch.stream.position import RankShare
 
 
 def order(size, seed=0, epoch=0, **options):
@@ -31,7 +31,7 @@ def test_ranks_share_what_is_left(start, left, batch_size, world_size):
     size = start + left
     for remainder in ("pad", "drop", "exact"):
         shares = [
-            RankShard(size, start, batch_size, r, world_size, remainder) for r in range(world_size)
+            RankShare(size, start, batch_size, r, world_size, remainder) for r in range(world_size)
         ]
         taken = sorted(p for s in shares for p in s.positions(s.indices(range(s.steps))).tolist())
         assert taken == list(range(start, start + len(taken)))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from lazyds.fetch.braces import brace_ranges
 from lazyds.fetch.locate import File, Paths
 from lazyds.fetch.patterns import Pattern
-from lazyds.storage.urls import normalize
+from lazyds.storage.urls import as_location
 
 _SEPARATOR = re.compile(r"[/\\]")
 
@@ -36,7 +36,7 @@ def _fixed_folders(path: Paths) -> int | None:
     """How many folders come before the first wildcard or brace range, if there is one."""
     if not isinstance(path, str):
         return None
-    location = normalize(path)
+    location = as_location(path)
     fixed = [location[: each.start()] for each in brace_ranges(location)]
     fixed += [pattern.base] if (pattern := Pattern.of(location)) else []
     return min((len(_SEPARATOR.findall(each)) for each in fixed), default=None)

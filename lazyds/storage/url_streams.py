@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lazyds.errors import SourceError
-from lazyds.storage.failures import StatusError, explained
+from lazyds.storage.failures import StatusError, request_errors
 from lazyds.storage.file_systems import fresh_file_system
 from lazyds.storage.retry import Interrupted
 from lazyds.storage.urls import StorageOptions, is_http, own_options, redact
@@ -52,12 +52,12 @@ def open_url(
     """Open a URL at `start`, or with `peek` only to learn its size and version."""
     # Errors of the caller's own, such as a full disk, are not the server's to answer for.
     with contextlib.ExitStack() as stack:
-        with explained(url, options):
+        with request_errors(url, options):
             opener = _open_http if is_http(url) else _open_fsspec
             body = opener(url, own_options(url, options), start, peek, stack)
 
         def read(size: int) -> bytes:
-            with explained(url, options):
+            with request_errors(url, options):
                 return body.read(size)
 
         yield replace(body, read=read)
@@ -73,7 +73,7 @@ def _open_fsspec(
 ) -> Response:
     system, path = fresh_file_system(url, options)
 
-    def describe() -> tuple[int | None, tuple[str, ...]]:
+    def look_up() -> tuple[int | None, tuple[str, ...]]:
         system.invalidate_cache()
         info = {name.lower(): value for name, value in system.info(path).items()}
         if info["type"] == "directory":
@@ -83,7 +83,7 @@ def _open_fsspec(
             )
         return info.get("size"), tuple(str(info[name]) for name in _VALIDATORS if info.get(name))
 
-    size, validators = describe()
+    size, validators = look_up()
     handle = None if peek else stack.enter_context(system.open(path, "rb"))
     if handle and start and size and start < size and handle.seekable():
         handle.seek(start)
@@ -93,7 +93,7 @@ def _open_fsspec(
     def read(count: int) -> bytes:
         block: bytes = handle.read(count) if handle else b""
         # fsspec makes many requests for one file, and the file may be replaced between them.
-        if not block and describe() != (size, validators):
+        if not block and look_up() != (size, validators):
             raise Interrupted("the file changed during the download")
         return block
 
