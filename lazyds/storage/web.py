@@ -44,7 +44,7 @@ class Route:
         elif tls:
             # One context for all connections, since loading the authorities takes long.
             self.tls_settings["ssl_context"] = ssl.create_default_context() if tls is True else tls
-        settings = self.tls_settings | {"maxsize": 2 * CONNECTIONS}
+        settings: dict[str, Any] = {**self.tls_settings, "maxsize": 2 * CONNECTIONS}
         self.manager = urllib3.PoolManager(**settings)
         if proxy:
             parts = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
