@@ -8,7 +8,6 @@ import xarray as xr
 from dask.utils import parse_bytes
 
 from lazyds.api.open import Openable, SourceRoot, open_build, read_source, resolve
-from lazyds.cache.entry import Recipe
 from lazyds.cache.format.attrs import NESTED
 from lazyds.cache.format.layout import Compression
 from lazyds.cache.format.manifest import MANIFEST
@@ -17,6 +16,7 @@ from lazyds.cache.lookup import CacheLookup
 from lazyds.cache.names import check_name, give_name
 from lazyds.cache.per_file import default_name, store_parts
 from lazyds.cache.read.finished_build import CacheRoot, FinishedBuild
+from lazyds.cache.recipe import Recipe
 from lazyds.cache.write.tasks import BuildGraph
 from lazyds.convert.dataset import from_dataset
 from lazyds.errors import DatasetError, warn

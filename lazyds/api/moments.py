@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from lazyds.cache.entry import Recipe
 from lazyds.cache.keys import derive, file_checksum, with_options
 from lazyds.cache.lookup import CacheLookup
 from lazyds.cache.read.finished_build import FinishedBuild
+from lazyds.cache.recipe import Recipe
 from lazyds.convert.dataset import from_dataset
 from lazyds.digests import digest_json
 from lazyds.errors import DatasetError, warn

@@ -12,11 +12,13 @@ import cloudpickle
 import xarray as xr
 from dask.utils import parse_bytes
 
-from lazyds.cache.entry import POINTER, CacheEntry, Recipe
+from lazyds.cache.entry import CacheEntry
 from lazyds.cache.format.metadata import METADATA
+from lazyds.cache.format.pointer import POINTER
 from lazyds.cache.keys import schema_of, source_recipe
 from lazyds.cache.read.finished_build import FinishedBuild
 from lazyds.cache.read.shard_copies import ShardCopies
+from lazyds.cache.recipe import Recipe
 from lazyds.convert.blocks import Chunks
 from lazyds.convert.dataset import from_dataset, to_dataset, to_indexed_dataset
 from lazyds.digests import digest_json

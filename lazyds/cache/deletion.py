@@ -4,8 +4,9 @@ import contextlib
 import os
 import re
 
-from lazyds.cache.entry import POINTER, CacheEntry
+from lazyds.cache.entry import CacheEntry
 from lazyds.cache.format.metadata import METADATA
+from lazyds.cache.format.pointer import POINTER
 from lazyds.cache.item import CacheItem
 from lazyds.cache.names import NAMES, all_namings
 from lazyds.cache.relatives import folders_of

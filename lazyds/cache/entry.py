@@ -6,52 +6,16 @@ import json
 import re
 import time
 import uuid
-from dataclasses import dataclass, field
-from typing import Any
 
-from lazyds.cache.format.manifest import Manifest
-from lazyds.cache.format.metadata import FORMAT, METADATA
-from lazyds.cache.format.pointer import BUILD_ID, read_pointer
-from lazyds.cache.format.pointer import POINTER as POINTER
+from lazyds.cache.format.metadata import METADATA
+from lazyds.cache.format.pointer import BUILD_ID, POINTER, read_pointer
 from lazyds.cache.read.finished_build import FinishedBuild
-from lazyds.digests import digest_json
+from lazyds.cache.recipe import Recipe
 from lazyds.storage.store import Store, write
 from lazyds.storage.urls import slug
-from lazyds.threads import cached_property
 
-# The part of a random key that says which dataset it is probably of, and when it was made.
-SERIES = "series"
 FOLDER_NAME = re.compile(r"(?P<name>.+)-(?P<key>[0-9a-f]{32})")
 _TIME = "%Y%m%dT%H%M%S"
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """What a cache is made from.
-
-    Attributes:
-        name: Names its folder.
-        key_parts: What the key is a digest of. All have `content`, `keys` and `options`. A revised
-            reader adds `revision`. A derived dataset adds `computation`, and perhaps `folders` and
-            `series`. They are stored as `parts`, so that a miss can be explained.
-        sources: The `sources` attribute.
-        lineage: The datasets and operations that it is derived from.
-        fingerprints: Digests of the pieces of `computation`, which say which of them changed.
-        is_named: Whether the user chose the name.
-        manifest: For a per-file cache, the parts that hold its other variables.
-    """
-
-    name: str
-    key_parts: dict[str, Any]
-    sources: list[dict[str, Any]]
-    lineage: dict[str, Any] | None = field(default=None)
-    fingerprints: dict[str, Any] | None = None
-    is_named: bool = False
-    manifest: Manifest | None = None
-
-    @cached_property
-    def key(self) -> str:
-        return digest_json({"format": FORMAT, **self.key_parts})
 
 
 class CacheEntry:

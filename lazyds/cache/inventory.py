@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from lazyds.cache.deletion import delete_items
-from lazyds.cache.entry import FOLDER_NAME, POINTER, SERIES, CacheEntry, start_of
+from lazyds.cache.entry import FOLDER_NAME, CacheEntry, start_of
+from lazyds.cache.format.pointer import POINTER
 from lazyds.cache.item import CacheItem, State, counted_once, usage
 from lazyds.cache.lineage import ancestor_keys
 from lazyds.cache.names import all_namings
@@ -18,6 +19,7 @@ from lazyds.cache.part_items import (
     with_parts_in_step,
 )
 from lazyds.cache.read.finished_build import FinishedBuild, NewerFormatError
+from lazyds.cache.recipe import SERIES
 from lazyds.digests import digest_json
 from lazyds.errors import CacheError
 from lazyds.storage.lease import live_leases

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from lazyds.cache.entry import SERIES, Recipe
 from lazyds.cache.format.attrs import plain, tagged
 from lazyds.cache.lineage import lineage_of, parents_of
+from lazyds.cache.recipe import SERIES, Recipe
 from lazyds.cache.write.scheduling import on_workers
 from lazyds.digests import digest_json
 from lazyds.fetch.workspace import FileDigest, Workspace

@@ -4,11 +4,12 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lazyds.cache.entry import Recipe, entry_for
+from lazyds.cache.entry import entry_for
 from lazyds.cache.format.layout import Compression
 from lazyds.cache.format.metadata import check_storable
 from lazyds.cache.read.finished_build import FinishedBuild, NewerFormatError
 from lazyds.cache.reasons import why_missing
+from lazyds.cache.recipe import Recipe
 from lazyds.cache.relatives import relatives_of
 from lazyds.cache.write.build import BuildPlan, build
 from lazyds.errors import CacheError, warn

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from lazyds.cache.entry import Recipe
 from lazyds.cache.format.attrs import plain, to_stored
 from lazyds.cache.format.manifest import Manifest, PartEntry
 from lazyds.cache.keys import describe_files
 from lazyds.cache.read.finished_build import FinishedBuild
+from lazyds.cache.recipe import Recipe
 from lazyds.digests import digest_arrays, digest_json
 from lazyds.model.arrays import MemoryColumn
 from lazyds.model.column import SliceView

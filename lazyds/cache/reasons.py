@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from lazyds.cache.entry import SERIES, Recipe
 from lazyds.cache.read.finished_build import FinishedBuild
+from lazyds.cache.recipe import SERIES, Recipe
 from lazyds.cache.relatives import MOST_READ, folders_of, named_keys, published
 from lazyds.progress import shortened
 from lazyds.storage.store import Store

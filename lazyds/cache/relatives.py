@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
-from lazyds.cache.entry import FOLDER_NAME, CacheEntry, Recipe
+from lazyds.cache.entry import FOLDER_NAME, CacheEntry
 from lazyds.cache.names import latest_naming
 from lazyds.cache.read.finished_build import FinishedBuild
+from lazyds.cache.recipe import Recipe
 from lazyds.errors import CacheError
 from lazyds.model.table import Table
 from lazyds.model.views import RootedView

@@ -13,7 +13,7 @@ from lazyds.cache.read.finished_build import FinishedBuild
 from lazyds.cli import arguments
 from lazyds.convert.dataset import from_dataset
 from lazyds.fetch.workspace import cache_location
-from lazyds.imaging.fields import check_images
+from lazyds.imaging.expectations import check_images
 from lazyds.model.table import CACHE_ATTRS, SAMPLE
 from lazyds.progress import format_bytes, printable, shortened
 from lazyds.source_protocol import Source

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
-import cloudpickle
 import numpy as np
 import torch
 import xarray as xr
@@ -25,6 +24,7 @@ from lazyds.torch.augment.geometry import Describe
 from lazyds.torch.augment.pairing import Steps, mask_pipelines, warn_of_unnamed_masks
 from lazyds.torch.augment.pipeline import ImagePipeline, SizeList
 from lazyds.torch.augment.steps import Augmentation, checked_steps
+from lazyds.torch.by_value import ByValue
 from lazyds.torch.collation import Items, TupleItem, make_item
 from lazyds.views.windows import FRAME_SIZES
 
@@ -34,33 +34,6 @@ Augment: TypeAlias = Sequence[Augmentation] | Mapping[str, Sequence[Augmentation
 
 # Marks a variable that is read for another's sake, and that items do not have.
 _HIDDEN = "lazyds_hidden"
-
-
-class ByValue:
-    """A user's callable that pickles by value, so that lambdas and notebook code reach workers."""
-
-    def __init__(self, function: Callable[[Any], Any]) -> None:
-        if not callable(function):
-            raise TypeError(
-                f"A transform must be callable, and {function!r} is not. lazyds's own "
-                "augmentations go in augment=."
-            )
-        self.function = function
-
-    def __call__(self, value: Any) -> Any:
-        return self.function(value)
-
-    def __getstate__(self) -> bytes:
-        try:
-            return bytes(cloudpickle.dumps(self.function))
-        except Exception as error:
-            raise DatasetError(
-                f"The transform {self.function!r} cannot be sent to worker processes: {error}. "
-                "Make what it holds inside it on first use, or use num_workers=0."
-            ) from error
-
-    def __setstate__(self, state: bytes) -> None:
-        self.function = cloudpickle.loads(state)
 
 
 def adapted_table(

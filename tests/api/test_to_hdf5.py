@@ -13,7 +13,7 @@ from PIL import Image
 import lazyds
 from lazyds import HDF5, DatasetError, to_hdf5
 from lazyds.export import writing
-from lazyds.imaging.fields import check_images
+from lazyds.imaging.expectations import check_images
 from tests.sources.hdf5.arrays.oracle import write
 
 DIMS = ("sample", "channel", "y", "x")

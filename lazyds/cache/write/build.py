@@ -10,12 +10,14 @@ from dataclasses import dataclass, replace
 import numcodecs
 import numpy as np
 
-from lazyds.cache.entry import POINTER, CacheEntry, Recipe, new_build_id
+from lazyds.cache.entry import CacheEntry, new_build_id
 from lazyds.cache.format.layout import Compression, ShardLayout
 from lazyds.cache.format.metadata import STAGING, metadata_files, write_metadata
+from lazyds.cache.format.pointer import POINTER
 from lazyds.cache.format.shards import ShardInfo
 from lazyds.cache.read.finished_build import FinishedBuild
 from lazyds.cache.read.shard_maps import check_again
+from lazyds.cache.recipe import Recipe
 from lazyds.cache.write.scheduling import StaleWorkerError, run
 from lazyds.cache.write.sharing import Shard, content_ids, find_shared, link_shards
 from lazyds.cache.write.tasks import BuildGraph, audit

@@ -18,14 +18,16 @@ from lazyds.model.batches import Batch
 from lazyds.model.draws import Seeds
 from lazyds.model.runs import Rows
 from lazyds.threads import cached_property, usable_cores
+from lazyds.torch.by_value import ByValue
 from lazyds.torch.collation import check_padding, collate
-from lazyds.torch.items import Augment, ByValue, Decode, ItemBuilder, Transform, adapted_table
+from lazyds.torch.items import Augment, Decode, ItemBuilder, Transform, adapted_table
 from lazyds.torch.memory import held_in_memory, keep_freed_memory
 from lazyds.torch.stream.accelerate import called_from
+from lazyds.torch.stream.cursor import Cursor
 from lazyds.torch.stream.devices import DeviceTransfer
-from lazyds.torch.stream.order import EpochOrder, plan_sampling
-from lazyds.torch.stream.position import (
-    Cursor,
+from lazyds.torch.stream.order import EpochOrder
+from lazyds.torch.stream.planning import plan_sampling
+from lazyds.torch.stream.ranks import (
     RankShare,
     Remainder,
     check_alone,

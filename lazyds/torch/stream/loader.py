@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from lazyds.model.draws import seed_of
 from lazyds.torch.stream.accelerate import AcceleratePass, called_from
 from lazyds.torch.stream.dataset import StreamDataset
-from lazyds.torch.stream.position import RankShare
+from lazyds.torch.stream.ranks import RankShare
 
 
 class StreamLoader(DataLoader[Any]):

@@ -17,8 +17,9 @@ from lazyds.model.runs import Rows
 from lazyds.model.table import Table
 from lazyds.threads import cached_property, read_ahead
 from lazyds.torch.recycling import Recycler
-from lazyds.torch.stream.order import KEPT_SHARE, EpochOrder, sample_bytes
-from lazyds.torch.stream.position import RankShare
+from lazyds.torch.stream.order import EpochOrder
+from lazyds.torch.stream.planning import KEPT_SHARE, sample_bytes
+from lazyds.torch.stream.ranks import RankShare
 from lazyds.views.selection import select_rows
 
 # Small batches are read several at a time: a hand-over between threads costs as much as one read.

@@ -8,7 +8,7 @@ import torch
 
 import lazyds
 from lazyds.torch import MapDataset, StreamDataset, StreamLoader
-from lazyds.torch.stream.position import RankShare
+from lazyds.torch.stream.ranks import RankShare
 
 WORKERS = [
     {},

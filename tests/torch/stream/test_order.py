@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lazyds.torch.stream.order import BlockShape, EpochOrder, Sampling
-from lazyds.torch.stream.position import RankShare
+from lazyds.torch.stream.ranks import RankShare
 
 
 def order(size, seed=0, epoch=0, **options):

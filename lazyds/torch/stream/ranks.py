@@ -1,8 +1,8 @@
-"""Where a stream is: its share of an epoch, and the start that its workers must agree on."""
+"""Which rank this process is, and which positions of an epoch are its share."""
 
 import os
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -12,8 +12,6 @@ from lazyds.errors import DatasetError, warn
 from lazyds.model.runs import Rows
 
 Remainder: TypeAlias = Literal["pad", "drop", "exact"]
-_EPOCH, _START, _LAST_START, _WORKERS, _OWNER_ENDED, _SPENT, _FIELDS = range(7)
-_MOST_WORKERS = 1024
 
 
 @dataclass(frozen=True)
@@ -105,87 +103,3 @@ def check_alone() -> None:
             "WORLD_SIZE is set but torch.distributed is not initialized, so every rank would "
             "get all the samples. Call init_process_group first, or pass rank and world_size."
         )
-
-
-class Cursor:
-    """The epoch and the position that the next pass starts at.
-
-    They are in shared memory, since persistent workers keep the copy of the dataset that they were
-    first given. torch's has no name, so nothing is left behind by a kill.
-    """
-
-    def __init__(self) -> None:
-        self.__setstate__(
-            {"_cells": torch.zeros(_FIELDS + 2 * _MOST_WORKERS, dtype=torch.int64, device="cpu")}
-        )
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._cells: torch.Tensor = state["_cells"].share_memory_()
-
-    @property
-    def epoch(self) -> int:
-        return int(self._cells[_EPOCH])
-
-    @property
-    def start(self) -> int:
-        return int(self._cells[_START])
-
-    @property
-    def last_start(self) -> int:
-        """Where the pass that is running, or ran last, started."""
-        return int(self._cells[_LAST_START])
-
-    @property
-    def in_workers(self) -> bool:
-        """Whether worker processes ran that pass."""
-        return bool(self._cells[_WORKERS])
-
-    @property
-    def spent(self) -> bool:
-        """Whether the owner or the first worker has given its last batch, since the last choice."""
-        return bool(self._cells[_SPENT])
-
-    def renew(self) -> None:
-        """Note that the next pass is meant to be of this epoch."""
-        self._cells[_SPENT] = 0
-
-    def last_batch_given(self, epoch: int, worker: int | None) -> None:
-        """Note it now, since a loop that knows the length never asks for more."""
-        cells = self._cells.numpy()
-        # A pass that was left before a move no longer counts.
-        if not worker and cells[_EPOCH] == epoch and cells[_FIELDS]:
-            cells[_SPENT], cells[_OWNER_ENDED] = 1, worker is None
-
-    def end_owner_pass(self) -> None:
-        """If the owner has taken the last batch of a pass, its start has served."""
-        cells = self._cells.numpy()
-        if cells[_OWNER_ENDED]:
-            cells[_START] = cells[_OWNER_ENDED] = 0
-
-    def move(self, epoch: int, start: int) -> None:
-        cells = self._cells.numpy()
-        cells[:] = 0
-        cells[[_EPOCH, _START, _LAST_START]] = epoch, start, start
-
-    def begin(self, worker: int | None) -> tuple[int, int]:
-        """The epoch and the start of a pass that a worker, or the owner itself, now begins."""
-        cells = self._cells.numpy()
-        self.end_owner_pass()
-        if not worker:
-            cells[_SPENT] = 0
-        cells[_LAST_START], cells[_WORKERS] = cells[_START], worker is not None
-        cells[_FIELDS + 2 * (worker or 0)] += 1
-        return int(cells[_EPOCH]), int(cells[_START])
-
-    def end(self, epoch: int, worker: int, workers: int) -> None:
-        """Once every worker has ended a pass, a resumed start has served: the next is whole."""
-        cells = self._cells.numpy()
-        if cells[_EPOCH] == epoch:
-            passes = cells[_FIELDS:].reshape(-1, 2)
-            passes[worker, 1] = passes[worker, 0]
-            if (
-                passes[worker, 0]
-                and (passes[:workers, 1] == passes[:workers, 0]).all()
-                and passes[:workers, 0].all()
-            ):
-                cells[_START] = 0
