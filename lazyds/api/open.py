@@ -15,7 +15,7 @@ from dask.utils import parse_bytes
 from lazyds.cache.entry import CacheEntry
 from lazyds.cache.format.metadata import METADATA
 from lazyds.cache.format.pointer import POINTER
-from lazyds.cache.keys import schema_of, source_recipe
+from lazyds.cache.keys import describe_files, schema_of, source_recipe
 from lazyds.cache.read.finished_build import FinishedBuild
 from lazyds.cache.read.shard_copies import ShardCopies
 from lazyds.cache.recipe import Recipe
@@ -98,7 +98,7 @@ class ChunkedSourceRoot(SourceRoot):
     def lineage(self) -> dict[str, Any]:
         # This raises if the metadata has changed since the store was opened.
         outline = self.source._outline(self.workspace)
-        sources = [{"name": f.name, "size": f.size, "checksum": f.checksum} for f in outline.files]
+        sources = describe_files(outline.files)
         return {"kind": "Zarr", "name": outline.name, "key": self.key(), "sources": sources}
 
 

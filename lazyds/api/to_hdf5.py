@@ -8,7 +8,6 @@ from typing import Literal
 import h5py
 import xarray as xr
 
-from lazyds import progress as reports
 from lazyds.convert.blocks import columns_under, computation_of
 from lazyds.convert.dataset import from_dataset
 from lazyds.errors import DatasetError
@@ -17,6 +16,8 @@ from lazyds.export.writing import new_file, write_attrs, write_dataset
 from lazyds.imaging.fields import layout_of
 from lazyds.model.provenance import roots_of
 from lazyds.model.table import CACHE_ATTRS, Table
+from lazyds.progress import progress as reporting
+from lazyds.progress import showing
 from lazyds.storage.urls import PathLike, as_location, is_url, redact
 
 BIGGAN_CHUNK_ROWS = 500
@@ -69,8 +70,8 @@ def to_hdf5(
     total = sum(each.column.nbytes for each in outputs.values())
     with (
         new_file(target) as file,
-        reports.showing(progress),
-        reports.progress(f"Writing {target.name}", total) as advance,
+        showing(progress),
+        reporting(f"Writing {target.name}", total) as advance,
     ):
         write_attrs(file, attrs)
         for name, output in outputs.items():

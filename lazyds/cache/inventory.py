@@ -60,7 +60,9 @@ def prune(
     busy = {each.folder for each in everything if each.state == "building"}
     idle = [each for each in everything if each.folder not in busy]
     limit = -1 if older_than is None else time.time() - older_than
-    doomed = [h for h in idle if h.state in ("unfinished", "superseded") or h.modified < limit]
+    doomed = [
+        each for each in idle if each.state in ("unfinished", "superseded") or each.modified < limit
+    ]
     if max_size is not None:
         taken = {each.path for each in doomed}
         kept = list(counted_once(each for each in everything if each.path not in taken))

@@ -18,6 +18,7 @@ from lazyds.model.table import Table
 from lazyds.progress import log
 from lazyds.storage.stages import working_in
 from lazyds.storage.store import AccessDeniedError, Store
+from lazyds.storage.urls import is_http
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,6 @@ def look_up(root: Store, recipe: Recipe) -> tuple[FinishedBuild | None, str]:
         return None, "one of its parts is missing, damaged or changed"
     # A server need not list its folders. Reads there still raise on a missing shard.
     with contextlib.suppress(AccessDeniedError):
-        if not root.location.startswith("http") and (missing := found.missing_shards()):
+        if not is_http(root.location) and (missing := found.missing_shards()):
             return None, f"its shard {missing[0]} is missing"
     return found, "source, keys and options are unchanged"

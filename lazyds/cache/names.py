@@ -16,7 +16,7 @@ from lazyds.digests import digest_json
 from lazyds.errors import CacheError
 from lazyds.progress import log
 from lazyds.storage.store import Store, write
-from lazyds.storage.urls import slug
+from lazyds.storage.urls import is_http, slug
 
 NAMES = "names"
 _FOLDER = re.compile(r".+-[0-9a-f]{16}")
@@ -45,7 +45,7 @@ def give_name(root: Store, name: str, keys: Iterable[str]) -> None:
     """Move a name to some caches. Nothing is written if they have it."""
     wanted = sorted(set(keys))
     # A web server takes no writes, and need not list its folders.
-    if root.location.startswith("http"):
+    if is_http(root.location):
         return
     try:
         latest = latest_naming(root, name)

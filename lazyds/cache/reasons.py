@@ -41,13 +41,12 @@ def _distance(changes: list[str]) -> int:
 
 def _comparable(old: dict[str, Any], new: dict[str, Any]) -> bool:
     """Whether one could be an earlier form of the other. A source's derivations share a name."""
+    # One file's part of a per-file cache is no earlier form of the whole.
     if ("part" in old["options"]) != ("part" in new["options"]):
         return False
     if "computation" in new:
         return bool(old["content"] == new["content"] or old["keys"] == new["keys"])
-    was, now = old["options"], new["options"]
-    # One file's part of a per-file cache is no earlier form of the whole.
-    return bool(was.get("source") == now.get("source") and ("part" in was) == ("part" in now))
+    return bool(old["options"].get("source") == new["options"].get("source"))
 
 
 def _changes(build: FinishedBuild, recipe: Recipe) -> list[str]:

@@ -11,7 +11,7 @@ from lazyds.storage.checksums import BLOCK_BYTES, Hasher, hash_file
 from lazyds.storage.local import LocalFile
 from lazyds.storage.retry import Interrupted, retrying
 from lazyds.storage.store import sync_file
-from lazyds.storage.url_streams import Response, open_url
+from lazyds.storage.url_streams import Response, open_url, peek_url
 from lazyds.storage.urls import StorageOptions, redact
 
 
@@ -24,16 +24,11 @@ class Downloaded(NamedTuple):
 
 def current_version(url: str, options: StorageOptions) -> str | None:
     """A digest of what the server says about a file now, or `None` if it says too little."""
-
-    def peek() -> str | None:
-        with open_url(url, options, peek=True) as body:
-            return _version(body)
-
     remedy = (
         "Without a checksum, lazyds must ask the server whether the file has changed. Try again "
         "with the network up, or declare checksum= to work offline."
     )
-    return retrying(peek, f"reach {redact(url)}", remedy)
+    return _version(peek_url(url, options, remedy))
 
 
 def download(

@@ -13,20 +13,19 @@ from lazyds.fetch.unpack import compression_in
 from lazyds.fetch.workspace import FileDigest, Workspace
 from lazyds.progress import log
 from lazyds.storage.local import LocalFile
-from lazyds.storage.remote_file import RemoteFile
+from lazyds.storage.remote_file import LET_IT_DOWNLOAD, RemoteFile
 from lazyds.storage.remote_handle import RemoteHandle
 from lazyds.storage.urls import PathLike, StorageOptions, is_url
 from lazyds.threads import read_ahead
 
 SourceFile: TypeAlias = LocalFile | RemoteFile
 _ASKED_AT_ONCE = 16
-_LET_IT_DOWNLOAD = "Let lazyds download it, by leaving out download=False."
 
 
 class InPlaceWorkspace(Workspace):
     """Downloads no source, and knows each remote file by its size and ETag.
 
-    No range can be held to a declared checksum, so here that never stands for a remote file.
+    A range cannot be checked against a declared checksum, so that is not used as the identity.
     """
 
     def __init__(self, cache_dir: PathLike | None, *, storage_options: StorageOptions) -> None:
@@ -53,7 +52,7 @@ class InPlaceWorkspace(Workspace):
         if is_url(file.location):
             raise SourceError(
                 f"{file.label} cannot be read by ranges, as only HDF5 files, and tars and zips "
-                f"of images or samples can. {_LET_IT_DOWNLOAD}"
+                f"of images or samples can. {LET_IT_DOWNLOAD}"
             )
         return super().fetch(file)
 
@@ -78,7 +77,7 @@ def refuse_compressed(file: SourceFile, head: bytes) -> None:
     if isinstance(file, RemoteFile) and (compression := compression_in(head)):
         raise SourceError(
             f"{file.label} is compressed with {compression}, so it cannot be read by ranges. "
-            f"{_LET_IT_DOWNLOAD}"
+            f"{LET_IT_DOWNLOAD}"
         )
 
 

@@ -32,7 +32,7 @@ def frame_companions(table: Table, names: Sequence[str]) -> list[str]:
     needed = []
     for name in names:
         attrs = table.fields[name].attrs
-        if str(attrs.get("encoded")) == ENCODED_FRAMES:
+        if holds_frame_files(table.fields[name]):
             own = [attrs.get(FRAME_SIZES), *([attrs[FRAME_VALID]] if FRAME_VALID in attrs else [])]
             if lost := [each for each in own if each not in table.fields]:
                 raise DatasetError(

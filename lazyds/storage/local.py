@@ -11,7 +11,7 @@ from io import FileIO
 from typing import NamedTuple, Self
 
 from lazyds.errors import MissingFileError, SourceError
-from lazyds.storage.ranges import Range, fill_ranges
+from lazyds.storage.ranges import Range, changed_since_opened, fill_ranges
 
 _ON_WINDOWS = sys.platform == "win32"
 
@@ -95,10 +95,7 @@ class LocalFile:
 
     def _expect(self, status: os.stat_result) -> None:
         if Stamp.of(status) != self.stamp:
-            raise SourceError(
-                f"{self.label} has changed since lazyds opened it, so old and new data could "
-                "mix. Open it again."
-            )
+            raise changed_since_opened(self.label)
 
 
 @contextmanager

@@ -17,6 +17,13 @@ class RangeReader(Protocol):
         """Fill every buffer. A read gives all its ranges at once, so that they can be merged."""
 
 
+def changed_since_opened(label: str) -> SourceError:
+    """The error that a `RangeReader` raises once its file has changed."""
+    return SourceError(
+        f"{label} has changed since lazyds opened it, so old and new data could mix. Open it again."
+    )
+
+
 def fill_ranges(handle: FileIO, ranges: Iterable[Range], label: str) -> None:
     """`read_into`, for an open file."""
     for offset, room in ranges:

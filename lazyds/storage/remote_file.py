@@ -8,9 +8,9 @@ from lazyds.digests import digest_json
 from lazyds.errors import SourceError
 from lazyds.storage.failures import request_errors
 from lazyds.storage.range_requests import RangeRequests, RangesIgnoredError, Request, web_client
-from lazyds.storage.ranges import Range
+from lazyds.storage.ranges import Range, changed_since_opened
 from lazyds.storage.retry import retrying
-from lazyds.storage.url_streams import Response, open_url, web_validators
+from lazyds.storage.url_streams import peek_url, web_validators
 from lazyds.storage.urls import StorageOptions, own_options, redact, unsigned
 from lazyds.storage.web import Answer
 
@@ -20,6 +20,7 @@ _GAP_BYTES = 32 << 10
 _REQUEST_BYTES = 4 << 20
 # How much is fetched before it is copied out and let go.
 _ROUND_BYTES = 64 << 20
+LET_IT_DOWNLOAD = "Let lazyds download it, by leaving out download=False."
 _REMEDY = "Check the network and try again."
 
 
@@ -54,14 +55,14 @@ class RemoteFile:
     @classmethod
     def at(cls, url: str, options: StorageOptions = None) -> Self:
         """The file at `url`, as it is now. It is refused unless it can be read safely by ranges."""
-        found, label = _look(url, options), redact(url)
+        found, label = peek_url(url, options, _REMEDY), redact(url)
         if not found.ranged and found.size not in (0, 1):
             raise _ranges_ignored(label)
         if found.size is None or not found.validators:
             lacking = "size" if found.size is None else "ETag or time"
             raise SourceError(
                 f"The server of {label} gives no {lacking} for it, so a change between two reads "
-                "would go unnoticed. Let lazyds download it, by leaving out download=False."
+                f"would go unnoticed. {LET_IT_DOWNLOAD}"
             )
         return cls(url, found.size, _best(found.validators), options)
 
@@ -78,7 +79,7 @@ class RemoteFile:
 
     def check(self) -> None:
         """Raise unless the file is still as it was."""
-        found = _look(self.url, self.options)
+        found = peek_url(self.url, self.options, _REMEDY)
         self._expect(found.size, found.validators)
 
     def read(self, start: int, stop: int) -> bytes:
@@ -152,18 +153,7 @@ class RemoteFile:
 
     def _expect(self, size: int | None, validators: tuple[str, ...]) -> None:
         if (size, _best(validators)) != (self.size, self.etag):
-            raise SourceError(
-                f"{self.label} has changed since lazyds opened it, so old and new data could "
-                "mix. Open it again."
-            )
-
-
-def _look(url: str, options: StorageOptions) -> Response:
-    def peek() -> Response:
-        with open_url(url, options, peek=True) as found:
-            return found
-
-    return retrying(peek, f"reach {redact(url)}", _REMEDY)
+            raise changed_since_opened(self.label)
 
 
 def _best(validators: tuple[str, ...]) -> str:
@@ -180,6 +170,6 @@ def _cut(ranges: Iterable[Range]) -> Iterator[Range]:
 
 def _ranges_ignored(label: str) -> SourceError:
     return SourceError(
-        f"The server of {label} ignores ranges, and would send the whole file for each read. Let "
-        "lazyds download it, by leaving out download=False."
+        f"The server of {label} ignores ranges, and would send the whole file for each read. "
+        f"{LET_IT_DOWNLOAD}"
     )

@@ -9,7 +9,7 @@ from typing import Any
 from lazyds.errors import SourceError
 from lazyds.storage.failures import StatusError, request_errors
 from lazyds.storage.file_systems import fresh_file_system
-from lazyds.storage.retry import Interrupted
+from lazyds.storage.retry import Interrupted, retrying
 from lazyds.storage.urls import StorageOptions, is_http, own_options, redact
 from lazyds.storage.web import Answer, WebClient
 
@@ -61,6 +61,16 @@ def open_url(
                 return body.read(size)
 
         yield replace(body, read=read)
+
+
+def peek_url(url: str, options: StorageOptions, remedy: str) -> Response:
+    """What a server says of a file now, asked by the rules for retries. It is already closed."""
+
+    def peek() -> Response:
+        with open_url(url, options, peek=True) as response:
+            return response
+
+    return retrying(peek, f"reach {redact(url)}", remedy)
 
 
 def web_validators(headers: Mapping[str, str]) -> tuple[str, ...]:
