@@ -18,6 +18,7 @@ from lazyds.sources.tables.reading import read_table
 from lazyds.sources.tables.values import column_variables
 from lazyds.storage.urls import PathLike
 from lazyds.views.added_variables import with_variables
+from lazyds.views.legends import described_variable
 from lazyds.views.selection import select_rows
 
 
@@ -72,9 +73,10 @@ def join(
                     f"The column {heading!r} of {raw.label} gives the variable {name!r}, whose "
                     "name is taken. Rename it, or leave it out with columns=."
                 )
-    if "label" in variables:
-        # It described the labels that these replace.
-        attrs.pop("class_to_index", None)
+    # A class map that is left from a dropped variable would misname the new one's classes.
+    attrs = {
+        name: each for name, each in attrs.items() if described_variable(name) not in variables
+    }
     return to_dataset(with_variables(replace(samples, attrs=attrs), variables))
 
 

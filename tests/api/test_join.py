@@ -164,3 +164,10 @@ def test_samples_that_xarray_rolls_away_from_their_boxes_are_refused(tmp_path):
     for view in (ds, lazyds.select(ds, [2, 0])):
         with pytest.raises(lazyds.DatasetError, match="belong to other samples"):
             lazyds.sample(view.roll(sample=1), 0)
+
+
+def test_a_new_label_of_any_kind_does_not_keep_the_old_ones_classes():
+    attrs = {"class_to_index": {"cat": 0}, "coarse_class_to_index": {"animal": 0}}
+    ds = xr.Dataset({"name": ("sample", ["a"]), "label": ("sample", [0])}, attrs=attrs)
+    joined = lazyds.join(ds, pd.DataFrame({"file": ["a"], "coarse_label": [0]}), on="file")
+    assert joined.attrs == {"class_to_index": {"cat": 0}}
