@@ -21,7 +21,7 @@ class _Parser(argparse.ArgumentParser):
 
 def make_parser() -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = _Parser(
-        prog="lazyds", description="Array stores and image archives as Zarr caches for PyTorch."
+        prog="lazyds", description="Build, inspect and delete Zarr caches of datasets."
     )
     parser.add_argument("--version", action="version", version=importlib.metadata.version("lazyds"))
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")

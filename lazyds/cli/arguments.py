@@ -44,11 +44,19 @@ def add_command(
         run.__name__, help=run.__doc__, description=run.__doc__
     )
     parser.set_defaults(run=run)
-    parser.add_argument("--cache-dir", help="default: $LAZYDS_CACHE, then the user cache folder")
     parser.add_argument(
-        "--storage-options", type=_json_object, metavar="JSON", help="for fsspec, with URLs"
+        "--cache-dir",
+        help="the cache folder or URL (default: $LAZYDS_CACHE, else the user cache folder)",
     )
-    parser.add_argument("-q", "--quiet", action="store_true", help="no progress and no log lines")
+    parser.add_argument(
+        "--storage-options",
+        type=_json_object,
+        metavar="JSON",
+        help='fsspec options for URLs, such as {"anon": true}',
+    )
+    parser.add_argument(
+        "-q", "--quiet", action="store_true", help="print no progress and no log lines"
+    )
     if reports:
         parser.add_argument("--json", action="store_true", help="print the report as JSON")
     return parser
@@ -57,17 +65,31 @@ def add_command(
 def add_source(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", nargs="+", help="a cache, or a source's files, folder, glob or URL")
     group = parser.add_argument_group("source options")
-    group.add_argument("--kind", choices=KINDS, help="default: told from the file")
-    group.add_argument("--keys", type=names, help="the arrays to read, with commas")
+    group.add_argument(
+        "--kind",
+        choices=KINDS,
+        help="the source that reads the path (default: found from the file)",
+    )
+    group.add_argument("--keys", type=names, help="the arrays to read, separated by commas")
     group.add_argument("--group", help="the HDF5 or Zarr group to read")
     group.add_argument("--size", type=count, help="crop and resize images to this square")
-    group.add_argument("--class-map", metavar="FILE", help="the classes' numbers")
-    group.add_argument("--labels", metavar="FILE", help="each image's class, for a flat archive")
     group.add_argument(
-        "--on-error", choices=("raise", "skip"), help="for images that do not decode"
+        "--class-map", metavar="FILE", help="a file that gives each class its number"
     )
-    group.add_argument("--checksum", metavar="ALGORITHM:HEX")
-    group.add_argument("--unpacked-checksum", metavar="ALGORITHM:HEX")
+    group.add_argument("--labels", metavar="FILE", help="a file that gives each image its class")
+    group.add_argument(
+        "--on-error",
+        choices=("raise", "skip"),
+        help="what to do with an image that does not decode (default: raise)",
+    )
+    group.add_argument(
+        "--checksum", metavar="ALGORITHM:HEX", help="the checksum that the file must have"
+    )
+    group.add_argument(
+        "--unpacked-checksum",
+        metavar="ALGORITHM:HEX",
+        help="the checksum that the file must have once it is unpacked",
+    )
     group.add_argument(
         "--option",
         action="append",
@@ -80,9 +102,22 @@ def add_source(parser: argparse.ArgumentParser) -> None:
 
 
 def add_cache_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--compression", choices=("zstd",))
-    parser.add_argument("--shard-bytes", type=_shard_bytes, metavar="SIZE", help="such as 256MiB")
-    parser.add_argument("--per-file", action="store_true", help="keep a cache for each file")
+    parser.add_argument(
+        "--compression",
+        choices=("zstd",),
+        help="compress the cache (default: none, which is the fastest to read)",
+    )
+    parser.add_argument(
+        "--shard-bytes",
+        type=_shard_bytes,
+        metavar="SIZE",
+        help="the size to aim for in each file of the cache, such as 256MiB",
+    )
+    parser.add_argument(
+        "--per-file",
+        action="store_true",
+        help="keep a cache for each source file, so that a new file is built alone",
+    )
 
 
 def workspace_of(args: argparse.Namespace) -> Workspace:
@@ -98,7 +133,8 @@ def source_of(args: argparse.Namespace) -> Source | FinishedBuild:
     if isinstance(path, str) and (stored := find_build(path, args.storage_options)):
         if options:
             raise UsageError(
-                f"{path} is a cache, so the source options {list(options)} do not apply."
+                f"{path} is a cache, so the source options {list(options)} do not apply. Leave "
+                "them out, or give the path of its source."
             )
         return stored
     hints = options.get("checksum"), options.get("unpacked_checksum"), args.group

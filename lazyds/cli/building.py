@@ -19,30 +19,54 @@ def register(commands: arguments.Commands) -> None:
     parser = arguments.add_command(commands, build, reports=True)
     arguments.add_source(parser)
     arguments.add_cache_options(parser)
-    parser.add_argument("--name", help="what to call the cache; it supersedes others so named")
+    parser.add_argument(
+        "--name", help="a name for the cache; it supersedes any other cache of that name"
+    )
     parser.add_argument("--force", action="store_true", help="build even if the cache is there")
-    parser.add_argument("--force-download", action="store_true", help="start again from the URL")
+    parser.add_argument(
+        "--force-download", action="store_true", help="download, unpack and build again"
+    )
     parser.add_argument("--scheduler", metavar="ADDRESS", help="build on this dask cluster")
 
     parser = arguments.add_command(commands, export)
     arguments.add_source(parser)
     parser.add_argument("-o", "--output", required=True, help="the HDF5 file to write")
     parser.add_argument(
-        "--variables", type=arguments.names, metavar="A,B", help="write just these, as they are"
+        "--variables",
+        type=arguments.names,
+        metavar="A,B",
+        help="write only these variables, under their own names",
     )
-    parser.add_argument("--compression", choices=("lzf", "gzip"))
+    parser.add_argument(
+        "--compression", choices=("lzf", "gzip"), help="compress the HDF5 file (default: none)"
+    )
     parser.add_argument("--chunk-rows", type=arguments.count, help="rows in each HDF5 chunk")
     parser.add_argument(
-        "--legacy-darkening", action="store_true", help="lower values 1 to 63 by one, as BigGAN did"
+        "--legacy-darkening",
+        action="store_true",
+        help="lower the pixel values 1 to 63 by one, as BigGAN's conversion does",
     )
 
     parser = arguments.add_command(commands, moments, reports=True)
     arguments.add_source(parser)
     parser.add_argument("-o", "--output", required=True, help="the .npz file to write")
-    parser.add_argument("--weights", metavar="FILE", help="Inception's, in place of the download")
-    parser.add_argument("--against", metavar="NPZ", help="also give the Frechet distance to these")
-    parser.add_argument("--batch-size", type=arguments.count, default=64)
-    parser.add_argument("--device", help="such as cuda")
+    parser.add_argument(
+        "--weights",
+        metavar="FILE",
+        help="a state dict for Inception, to use in place of the download",
+    )
+    parser.add_argument(
+        "--against",
+        metavar="NPZ",
+        help="also report the Frechet distance to the moments in this file",
+    )
+    parser.add_argument(
+        "--batch-size",
+        type=arguments.count,
+        default=64,
+        help="images in each call of the network (default: 64)",
+    )
+    parser.add_argument("--device", help="where the network runs, such as cuda (default: cpu)")
     parser.add_argument("--force", action="store_true", help="compute even if the result is cached")
 
 

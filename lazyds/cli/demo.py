@@ -1,4 +1,4 @@
-"""`lazyds demo`: the whole path, on data that it makes up."""
+"""`lazyds demo`: from files to a trained model, on data that it makes up."""
 
 import argparse
 import importlib.util
@@ -29,7 +29,7 @@ def register(commands: arguments.Commands) -> None:
 
 
 def demo(args: argparse.Namespace) -> None:
-    """Make a small HDF5 file and image tar, and take both from source to cache to training."""
+    """Make a small HDF5 file and image tar, cache both, and train on them."""
     with tempfile.TemporaryDirectory(prefix="lazyds-demo-") as name:
         folder = Path(name)
         rng = np.random.default_rng(0)

@@ -24,19 +24,43 @@ from lazyds.storage.urls import as_location, is_url, redact
 
 def register(commands: arguments.Commands) -> None:
     parser = arguments.add_command(commands, ls, reports=True)
-    parser.add_argument("--all", action="store_true", help="give each stage and each part a line")
+    parser.add_argument(
+        "--all",
+        action="store_true",
+        help="list each stage, and each part of a per-file cache, on its own line",
+    )
 
     parser = arguments.add_command(commands, verify, reports=True)
     parser.add_argument("cache", help="a path or URL that `lazyds ls` or `lazyds build` printed")
 
     parser = arguments.add_command(commands, rm, reports=True)
     parser.add_argument("cache", nargs="+", help="a name or a path that `lazyds ls` shows")
-    parser.add_argument("-n", "--dry-run", action="store_true", help="only say what would go")
+    parser.add_argument(
+        "-n",
+        "--dry-run",
+        action="store_true",
+        help="list what would be deleted, and delete nothing",
+    )
 
     parser = arguments.add_command(commands, prune, reports=True)
-    parser.add_argument("-n", "--dry-run", action="store_true", help="only say what would go")
-    parser.add_argument("--older-than", type=age, metavar="AGE", help="such as 30d or 12h")
-    parser.add_argument("--max-size", type=size, metavar="SIZE", help="such as 200GB")
+    parser.add_argument(
+        "-n",
+        "--dry-run",
+        action="store_true",
+        help="list what would be deleted, and delete nothing",
+    )
+    parser.add_argument(
+        "--older-than",
+        type=age,
+        metavar="AGE",
+        help="also delete what is older than this, such as 30d or 12h",
+    )
+    parser.add_argument(
+        "--max-size",
+        type=size,
+        metavar="SIZE",
+        help="also delete the oldest until the rest fits in this size, such as 200GB",
+    )
 
 
 def ls(args: argparse.Namespace) -> None:
@@ -60,7 +84,7 @@ def verify(args: argparse.Namespace) -> int:
 
 
 def rm(args: argparse.Namespace) -> None:
-    """Delete chosen caches: all that have a name, or the one at a path."""
+    """Delete caches, given by name or by path."""
     root = _root(args)
     everything = inventory.list_items(root)
     chosen = [each for text in args.cache for each in _chosen(root, everything, text)]
@@ -75,7 +99,7 @@ def rm(args: argparse.Namespace) -> None:
 
 
 def prune(args: argparse.Namespace) -> None:
-    """Delete dead and superseded builds, and on request whatever is too old or too much."""
+    """Delete unfinished and superseded caches, and old ones if you ask."""
     root = _root(args)
     gone = inventory.prune(
         root, older_than=args.older_than, max_size=args.max_size, dry_run=args.dry_run
@@ -83,7 +107,7 @@ def prune(args: argparse.Namespace) -> None:
     _print_deleted(args, root, gone)
 
 
-# Both insist on a unit: `--older-than 30`, taken for seconds, would delete everything.
+# `age` and `size` insist on a unit: `--older-than 30`, taken for seconds, would delete everything.
 def age(text: str) -> float:
     if not re.fullmatch(r"[\d.]+ ?(s|min|h|d|w)", text):
         raise argparse.ArgumentTypeError(f"{text!r} needs a unit: s, min, h, d or w, as in 30d")

@@ -31,7 +31,9 @@ def register(commands: arguments.Commands) -> None:
         "--classes", type=arguments.count, help="fail unless labels are in range(CLASSES)"
     )
     parser.add_argument(
-        "--no-status", action="store_true", help="do not look for the cache, which may take a hash"
+        "--no-status",
+        action="store_true",
+        help="do not look for the cache, which saves hashing a new source",
     )
 
 
