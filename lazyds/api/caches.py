@@ -16,11 +16,11 @@ class CacheInfo:
     """One build of a cache.
 
     Attributes:
-        name: The one given to `materialize`, or else one made from the source's.
+        name: The name that was given to `materialize`, or else one made from the source's name.
         state: `"current"`, `"superseded"`, `"unfinished"`, `"building"`, `"damaged"` or
             `"newer format"`.
-        size: Its bytes, less those in `shared`. So sizes add up to what the disk holds.
-        shared: The bytes of its shards that count for another cache, such as its parent.
+        size: Its bytes without those in `shared`, so that all sizes add up to the space in use.
+        shared: The bytes that it shares with another cache, and that count in that one's `size`.
         modified: When it was built. A hit does not change that.
         sources: The names of the files that it was made from.
         reason: Why it was built, if it is finished.
@@ -47,7 +47,7 @@ def caches(
 
     Args:
         cache_dir: A folder or an fsspec URL. The default is that of `materialize`.
-        storage_options: For fsspec, where a URL is given.
+        storage_options: Options for fsspec, such as credentials. They apply to URLs.
 
     Examples:
         >>> import lazyds, xarray as xr

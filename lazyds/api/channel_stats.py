@@ -30,7 +30,9 @@ def channel_stats(
     size: int | None = None,
     progress: bool | None = None,
 ) -> ChannelStats:
-    """Each channel's mean and standard deviation, from 0 to 1. Every pixel counts the same.
+    """Each channel's mean and standard deviation over all pixels, on a scale from 0 to 1.
+
+    Every pixel has the same weight. The result is `(mean, std)`, as `Normalize` takes them.
 
     Args:
         ds: A dataset with encoded or uint8 images.

@@ -19,7 +19,7 @@ def concat(
     and equal values in variables without `sample`. Other attrs that differ are dropped.
 
     Args:
-        datasets: The parts, in order.
+        datasets: The datasets to join, in order.
         classes: `"union"` joins datasets whose `class_to_index` differ, and relabels them by name
             as they are read. The first keeps its numbers, and the others' new classes follow.
 

@@ -9,7 +9,11 @@ from lazyds.storage.urls import PathLike
 
 
 def frechet_distance(a: Moments | PathLike, b: Moments | PathLike) -> float:
-    """The Fréchet distance between two results, or their files. With Inception, this is the FID.
+    """The Fréchet distance between two sets of moments. With Inception's, this is the FID.
+
+    Args:
+        a: What `lazyds.moments` returned, or the path of an `.npz` file with `mu` and `sigma`.
+        b: The other set, in either form. The order of the two does not matter.
 
     Examples:
         >>> import lazyds, numpy as np

@@ -65,8 +65,9 @@ def map_batches(
         keys: The variables to read. The default is all that lie along the samples.
         batch_size: The most samples in one call.
         setup: Runs once in each worker process, to load a model for example. Threads share it.
-        decode: Give encoded images as a list of CHW uint8 arrays, of PIL images, or of bytes.
-            Encoded masks are `(y, x)` arrays of ids, unless this is `None`.
+        decode: How the function gets encoded images: `"array"` gives a list of CHW uint8 arrays,
+            `"pil"` of PIL images, and `None` of bytes. Encoded masks come as `(y, x)` arrays of
+            ids, or as bytes for `None`.
         outputs: Each new variable's `(dtype, shape of one row)`. A ragged one's shape starts with
             `None`. Without it, the function runs on the first batch now, to find out.
 
@@ -77,8 +78,10 @@ def map_batches(
         >>> ds.merge(squares).square.values.tolist()
         [1, 4, 9]
     """
-    if batch_size < 1 or decode not in ("array", "pil", None):
-        raise ValueError("batch_size must be positive, and decode 'array', 'pil' or None.")
+    if batch_size < 1:
+        raise ValueError(f"batch_size must be positive, not {batch_size!r}.")
+    if decode not in ("array", "pil", None):
+        raise ValueError(f"decode must be 'array', 'pil' or None, not {decode!r}.")
     table = item_table(ds, keys)
     check_companions(table)
     if not len(table):

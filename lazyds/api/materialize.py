@@ -51,13 +51,14 @@ def materialize(
 ) -> xr.Dataset:
     """Find or build the Zarr cache of a source or a dataset, and return it opened.
 
-    The build runs on the active dask scheduler. The cache's place is `.encoding["source"]`, and
-    the logger `lazyds` says at level INFO why it was reused or built.
+    The build runs on the active dask scheduler. The result's `.encoding["source"]` is the cache's
+    path or URL. The logger `lazyds` says at level INFO why the cache was reused or built.
 
     Args:
         source_or_dataset: A source, its path, or any dataset.
-        name: What `lazyds.caches`, `lazyds ls` and `lazyds rm` call the cache. It supersedes any
-            other of that name, which `lazyds prune` then deletes. It is no part of the key.
+        name: A name for the cache, which `lazyds.caches`, `lazyds ls` and `lazyds rm` use. An
+            earlier cache of that name is superseded, so `lazyds prune` deletes it. The name is not
+            part of the key.
         per_file: Keep a cache for each of the source's files, so that a new or changed file costs
             only that file. The result has the samples, order and labels of a single cache, but is
             several Zarr groups. Materialize it to get one group for other tools.
@@ -66,10 +67,10 @@ def materialize(
         compression: `"zstd"`, or `None` for the fastest reads.
         force: Build again even if the cache is there.
         force_download: Download, unpack and build again.
-        version: Stands in for the hashes of the functions that derive a dataset, and for the
-            sample that is otherwise recomputed on each hit. Change it when they change.
-        shard_bytes: The size to aim for in each file, such as `"256MiB"`.
-        storage_options: For fsspec, where a URL is given.
+        version: Your own label for the code that derives a dataset. lazyds then neither hashes
+            that code nor recomputes a sample on each hit, so change it when the code changes.
+        shard_bytes: The size to aim for in each file of the cache, such as `"256MiB"`.
+        storage_options: Options for fsspec, such as credentials. They apply to URLs.
         shard_cache: Keep local copies of a remote cache's shards, up to a size such as `"50GB"`.
         progress: Whether to report on long work. The default is yes, unless `LAZYDS_PROGRESS=0`.
 
@@ -186,8 +187,8 @@ class CacheRequest:
             if self.per_file:
                 return replace(self, workspace=root.workspace).of_source(root.source)
             return self._obtain(table, self.lookup(root.source, recipe))
-        if isinstance(root, CacheRoot) and (itself := self._itself(root, table)):
-            return itself
+        if isinstance(root, CacheRoot) and (same := self._same_cache(root, table)):
+            return same
         if self.per_file:
             raise DatasetError(
                 "per_file=True needs a source, such as lazyds.HDF5('*.h5'), and this dataset is "
@@ -219,8 +220,8 @@ class CacheRequest:
         lookup = CacheLookup(self.root, recipe, self.force, check, foreign=derived.foreign)
         return self._obtain(table, lookup)
 
-    def _itself(self, root: CacheRoot, table: Table) -> FinishedBuild | None:
-        """The cache that a table is all of, if it lies here and is stored as asked."""
+    def _same_cache(self, root: CacheRoot, table: Table) -> FinishedBuild | None:
+        """The cache that a table is the whole of, if it is in this folder and stored as asked."""
         record = table.attrs.get("lazyds")
         if self.force or not isinstance(record, dict) or not (parts := record.get("parts")):
             return None

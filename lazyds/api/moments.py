@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 # An update passes over the whole covariance, so features wait until there are this many rows.
 _UPDATE_ROWS = 1024
 _PROBE_ROWS = 4
-# Of the largest value. It lets through another machine's rounding, and little else.
+# A share of the largest value. It lets through another machine's rounding, and little else.
 _PROBE_TOLERANCE = 1e-4
 
 
@@ -76,9 +76,9 @@ def moments(
         device: Such as `"cuda"`. The default is where the network's weights are, or the CPU.
         cache_dir: As for `materialize`.
         force: Compute again even if the result is in the cache.
-        version: Stands in for the hashes of functions, and for the few samples that are
-            otherwise computed again on each hit. A module's weights still count.
-        storage_options: For fsspec, where `cache_dir` is a URL.
+        version: Your own label for the network's code. lazyds then neither hashes functions nor
+            recomputes a few samples on each hit. A module's weights are still part of the key.
+        storage_options: Options for fsspec, such as credentials, if `cache_dir` is a URL.
         progress: Whether to report on long work. The default is yes, unless `LAZYDS_PROGRESS=0`.
 
     Examples:
@@ -97,12 +97,15 @@ def moments(
     if network is not None and not callable(network):
         raise TypeError(f"network must be callable, not {network!r}. A file goes in weights=.")
     if network is not None and weights is not None:
-        raise ValueError("weights= is for the default Inception. Load your network's own first.")
+        raise ValueError(
+            "weights= is only for the default Inception. Leave it out, and load the weights into "
+            "your network before the call."
+        )
     if not (isinstance(batch_size, int | np.integer) and batch_size > 0):
         raise ValueError(f"batch_size must be a positive whole number, not {batch_size!r}.")
     pictures, scaling = PictureReader(from_dataset(ds), key, size), Normalize(mean, std)
     if len(pictures) < 2:
-        raise DatasetError(f"A covariance takes at least 2 images, not {len(pictures)}. Use more.")
+        raise DatasetError(f"A covariance takes at least 2 images, but there are {len(pictures)}.")
     workspace = Workspace(cache_dir, storage_options=storage_options)
     root = open_store(cache_location(cache_dir), storage_options)
     network = Inception(weights) if network is None else network
@@ -148,7 +151,7 @@ def _recipe(
     except UnidentifiedError as error:
         problem = error
     scaling = [np.ravel(each).tolist() for each in (extractor.scaling.mean, extractor.scaling.std)]
-    # Weights say which network it is on any machine, where the hash of code follows its version.
+    # Weights identify a network on any machine, while the hash of its code varies with versions.
     identity = printer.of(state) if state else code if version is None else None
     digest = digest_json([identity, scaling]) if identity else None
     name = derived.recipe.name.removesuffix("_derived") + "_moments"

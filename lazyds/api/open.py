@@ -121,11 +121,11 @@ def open(
         source: A source such as `Images(...)`, or the path or URL of a source or a cache.
         chunks: Dask's blocks, as in `xarray.open_dataset`. `None` is lazy without dask.
         cache_dir: Where downloads, unpacked files and indexes are kept.
-        storage_options: For fsspec, where a URL is given.
+        storage_options: Options for fsspec, such as credentials. They apply to URLs.
         shard_cache: Keep local copies of a remote cache's shards, up to a size such as `"50GB"`.
         progress: Whether to report on long work. The default is yes, unless `LAZYDS_PROGRESS=0`.
-        download: `False` reads a remote HDF5 file, tar or zip by byte ranges. It is then known by
-            its size and ETag, and a declared checksum is not checked.
+        download: `False` leaves a remote HDF5 file, tar or zip on its server, and reads it by byte
+            ranges. Its size and ETag then identify it, and a declared checksum is not checked.
 
     Examples:
         >>> import lazyds, numpy as np
@@ -164,8 +164,10 @@ def resolve(
 def find_build(path: PathLike, options: StorageOptions = None) -> FinishedBuild | None:
     """The cache at a path or URL: one build, or the folder that holds its builds."""
     location = as_location(path)
-    maybe = not SOURCE_SUFFIX.search(location) if is_url(location) else os.path.isdir(location)
-    if not maybe:
+    may_be_cache = (
+        not SOURCE_SUFFIX.search(location) if is_url(location) else os.path.isdir(location)
+    )
+    if not may_be_cache:
         return None
     store = open_store(location, options)
     try:
@@ -187,7 +189,7 @@ def find_build(path: PathLike, options: StorageOptions = None) -> FinishedBuild 
 
 
 def _is_foreign(store: Store) -> bool:
-    """Whether a Zarr store is another's. No one damaged byte makes a cache look like that."""
+    """Whether lazyds did not write a Zarr store. Two marks count, as one may be damaged."""
     with contextlib.suppress(ValueError, TypeError, AttributeError, FileNotFoundError):
         content = store.read(METADATA)
         attrs = json.loads(content).get("attributes") or {}
@@ -217,7 +219,7 @@ def _state_of(source: Source) -> str:
     """What tells a source from others, short of hashing its files."""
     if type(source).__module__.startswith("lazyds."):
         return repr(source)
-    # Another's repr may leave out or round its options, as NumPy's does.
+    # The repr of a user's source may leave out or round its options, as NumPy's does.
     with contextlib.suppress(Exception):
         return hashlib.sha256(cloudpickle.dumps(source)).hexdigest()
     return uuid.uuid4().hex

@@ -13,6 +13,11 @@ from lazyds.views.selection import as_rows
 def sample(ds: xr.Dataset, row: int, *, keys: Sequence[str] | None = None) -> dict[str, Any]:
     """One sample as a dict of NumPy values, with just its own part of each ragged variable.
 
+    Args:
+        ds: Any dataset with a `sample` dimension.
+        row: The sample's position.
+        keys: The variables to read. The default is all that lie along the samples.
+
     Examples:
         >>> import lazyds, xarray as xr
         >>> ds = xr.Dataset({"point": (("sample", "axis"), [[1, 2], [3, 4]])})

@@ -49,7 +49,7 @@ def show(
     Args:
         ds: A dataset with images, or with fields of numbers, which get a panel for each channel
             and step. For `counts` it needs only labels.
-        rows: The samples, as for `select`. The default is `n` random ones, or for `counts` all.
+        rows: The samples, as for `select`. The default is `n` random ones, or all with `counts`.
         n: How many random samples to show, at most 256.
         seed: Chooses the random samples.
         columns: How many images go in a row.

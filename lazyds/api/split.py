@@ -34,20 +34,23 @@ def split(
 ) -> list[xr.Dataset]:
     """Split a dataset at random into views that copy nothing. Samples keep their order.
 
-    Each part gets the floor of its fraction, and what is left over goes to the parts in turn.
-    The same seed gives the same parts on any machine. A part that comes out empty, though its
-    fraction is not 0, gets a warning. Windows that overlap are split by whole runs, or refused.
+    Each part's size is rounded down, and the samples that are left over go to the parts in turn.
+    The same seed gives the same parts on any machine. lazyds warns if a part comes out empty
+    though its fraction is not 0. Windows that overlap are split by whole runs, or else refused.
 
     Args:
         ds: Any dataset with a `sample` dimension.
-        fractions: Each part's share. They add up to 1, and count groups where there are any.
+        fractions: Each part's share. They add up to 1. With `by`, they are shares of the groups.
         seed: Decides the parts.
-        by: A variable's name, or a value for each sample: equal values stay in one part. The
-            default keeps records whole, where there are records; `"sample"` does not.
-        stratify: Likewise, for classes that each part gets its share of.
-        stable: A sample's part depends only on the seed, the fractions and its `by` value, so it
-            stays put as data grows. The fractions are then chances, and not exact. `by` defaults
-            to `record`, or else to `name` without its archive's path. `"sample"` is the position.
+        by: A variable's name, or a value for each sample. Samples with equal values are a group,
+            which stays in one part. The default is `record` if the dataset has it. `"sample"`
+            places each sample alone.
+        stratify: A variable's name, or a class for each sample. Each part gets its share of each
+            class.
+        stable: Keep each sample in its part as the data grows. Its part then depends only on the
+            seed, the fractions and its `by` value, so the parts' sizes are approximate. `by`
+            defaults to `record`, or else to `name` without its archive's path. `by="sample"` uses
+            the sample's position.
 
     Examples:
         >>> import lazyds, xarray as xr

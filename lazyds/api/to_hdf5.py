@@ -36,17 +36,20 @@ def to_hdf5(
 ) -> Path:
     """Write a dataset to an HDF5 file, which appears whole or not at all. Returns its path.
 
-    An image dataset gives BigGAN's `imgs`, uint8 (N, 3, S, S), and `labels`, int64 (N,). Any
-    other gives all its variables. An HDF5 file at `path` is replaced, unless it is the source.
+    An image dataset is written as BigGAN's `imgs`, uint8 (N, 3, S, S), and `labels`, int64 (N,).
+    Of any other dataset, all variables are written. An HDF5 file that is already at `path` is
+    replaced, unless the dataset was read from it.
 
     Args:
-        keys: Write just these variables, as they are: a list of names, or a mapping from path in
-            the file to name.
-        compression: BigGAN's own is `"lzf"`.
-        chunk_rows: The rows in a chunk. BigGAN's file has 500. Others have chunks only if they
-            are compressed.
+        ds: The dataset to write.
+        path: The local file to make.
+        keys: Write only these variables, and not BigGAN's layout. Give a list of their names, or a
+            mapping from each path in the file to a variable's name.
+        compression: `"lzf"`, which BigGAN uses, `"gzip"`, or `None`.
+        chunk_rows: The rows in an HDF5 chunk. By default BigGAN's file has 500, and any other file
+            has chunks only if it is compressed.
         legacy_darkening: Lower the pixel values 1 to 63 by one, as BigGAN's own conversion does.
-        progress: Whether to report. The default is yes, unless `LAZYDS_PROGRESS=0`.
+        progress: Whether to report on long work. The default is yes, unless `LAZYDS_PROGRESS=0`.
 
     Examples:
         >>> import lazyds, xarray as xr

@@ -26,10 +26,15 @@ def verify(
     storage_options: StorageOptions = None,
     progress: bool | None = None,
 ) -> None:
-    """Reread every byte of a cache, given opened or by its path, against the stored checksums.
+    """Read every byte of a cache again, and compare it with the stored checksums.
+
+    Args:
+        cache: What `materialize` returned, or the cache's path or URL.
+        storage_options: Options for fsspec, such as credentials. They apply to URLs.
+        progress: Whether to report on long work. The default is yes, unless `LAZYDS_PROGRESS=0`.
 
     Raises:
-        CacheError: The metadata is damaged, or it names each shard that is missing or damaged.
+        CacheError: The cache is damaged. The message names each missing or damaged file.
 
     Examples:
         >>> import lazyds, xarray as xr
@@ -66,7 +71,7 @@ def build_of(cache: xr.Dataset | PathLike, options: StorageOptions = None) -> Fi
 
 
 def find_damage(stored: FinishedBuild) -> dict[str, str]:
-    """What is wrong with each bad file, by its name within the cache, or in a part by its path."""
+    """What is wrong with each bad file, by its name. A part's file goes by its whole path."""
     with reporting("Verifying", stored.nbytes) as advance:
         problems = _damage_in(stored, advance)
         for part in stored.parts:

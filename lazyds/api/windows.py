@@ -17,23 +17,27 @@ def windows(
     stride: int | Mapping[str, int] = 1,
     pad: Any = None,
 ) -> xr.Dataset:
-    """A view with a sample for each anchor, which holds the values at some offsets from it.
+    """A view whose samples are windows: stretches of consecutive samples, or patches of one.
 
-    Anchors are in C order: `sample` first, then the other dimensions as `offsets` lists them. A
-    window along `sample` adds the dimension `step`. One along another dimension shortens that, and
-    `<dimension>_anchor` says where it lies. No window crosses the end of a run.
+    A window holds the values at some offsets from a position, which is called its anchor. The
+    anchors are in C order: `sample` first, then the other dimensions as `offsets` lists them.
+
+    A window along `sample` adds the dimension `step`. It never crosses the end of a run, such as
+    an episode or a record. A window along another dimension shortens that dimension, and
+    `<dimension>_anchor` says where it lies.
 
     Args:
         ds: Any dataset with a `sample` dimension: a source, a cache or a view.
         offsets: For each dimension, a list of offsets, or `n` for `range(n)`. Or a mapping from
             variable to those: each then gets a dimension of its own, such as `<variable>_step`,
             and the other variables are read at the anchor.
-        by: A variable's name, a list of names, or an array. A run is a stretch of equal values.
-            Among times, a step that is not positive or is over 1.5 times the median ends one. The
-            default is `record` and a lone time coordinate. Unless it is an array, rows that
-            `select` or `split` left out end a run too.
-        stride: The distance between anchors, counted from the start of each run. A number is for
-            each dimension in `offsets`.
+        by: What divides the samples into runs: a variable's name, a list of names, or an array. A
+            run is a stretch of equal values. For times, a run ends at a step that is not positive
+            or is over 1.5 times the median. The default is `record`, and the time coordinate if
+            there is only one. Unless `by` is an array, a run also ends where `select` or `split`
+            left rows out.
+        stride: The distance between anchors, counted from the start of each run. Give one number
+            for all the dimensions in `offsets`, or a mapping from dimension to number.
         pad: `"edge"` or a number keeps the anchors whose windows do not fit, and adds the boolean
             `<variable>_valid`. Coordinates, text and times always repeat their edge.
 

@@ -23,13 +23,16 @@ class MapDataset(Dataset[Any]):
         ds: Any dataset with a `sample` dimension: a source, a cache or a view.
         keys: The variables that items have. The default is all that lie along the samples.
         in_memory: Read everything now, and hold it once for all workers.
-        transform: Maps one item to another, or is a mapping from key to a callable for its value.
-        decode: Give encoded images as CHW uint8 tensors, as PIL images, or for `None` as bytes.
+        transform: A function from an item to an item, or a mapping from each key to a function of
+            its value.
+        decode: How items hold encoded images: `"tensor"` gives CHW uint8 tensors, `"pil"` PIL
+            images, and `None` bytes.
         augment: Built-in augmentations for the image variable, or a mapping from key to them.
             They run before `transform`, and draw from torch's generator.
         masks: Variables to treat as masks, besides those that `lazyds.Samples` marks. A mask is
             cropped and flipped with its image, and its values are never blended or normalised.
-        as_tuple: Give tuples in the order of `keys`, by default `image`, `label` and any masks.
+        as_tuple: Give tuples in the order of `keys`. For images, `keys` then defaults to `image`,
+            `label` and any masks.
 
     Examples:
         >>> import xarray as xr
@@ -64,7 +67,7 @@ class MapDataset(Dataset[Any]):
         return self._length
 
     def __getitem__(self, index: int | Sequence[int]) -> Any:
-        """One item, or the batch for several indices, as a `BatchSampler` gives as `sampler`."""
+        """One item, or a batch for a list of indices, as from `sampler=BatchSampler(...)`."""
         try:
             row = operator.index(index)  # type: ignore[arg-type]
         except TypeError:

@@ -1,4 +1,4 @@
-"""The adapters' use of RAM: data that all workers share, and batches that are recycled."""
+"""The adapters' use of RAM: data that all workers share, and freed memory that is kept."""
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -22,7 +22,8 @@ def keep_freed_memory() -> None:
     """Have the memory of batches that the user has let go of serve the next ones.
 
     glibc returns such memory to the system, and faulting it in again costs a fifth of a read. But
-    it keeps up to twice the largest block that it has seen freed, if that is under 32 MiB.
+    it keeps up to twice the largest block that it has seen freed, if that is under 32 MiB. So this
+    allocates and frees one block of nearly that size.
     """
     np.empty((32 << 20) - (64 << 10), np.uint8)
 

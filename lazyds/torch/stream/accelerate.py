@@ -1,4 +1,4 @@
-"""What Hugging Face Accelerate expects of a loader. It is imported only once it has called."""
+"""What Hugging Face Accelerate expects of a loader. Only a prepared loader imports it."""
 
 import contextlib
 import traceback

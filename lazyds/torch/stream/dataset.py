@@ -48,28 +48,30 @@ class StreamDataset(IterableDataset[Any]):
 
     Iterate over it directly, which prefetches on threads and is fastest, or under
     `DataLoader(stream, batch_size=None)` with any number of workers. The batches are the same.
-    Give a framework a `StreamLoader` of it.
+    For Lightning or Accelerate, wrap it in a `StreamLoader`.
     `keys`, `in_memory`, `transform`, `decode`, `masks` and `as_tuple` are as in `MapDataset`.
 
     Args:
         ds: Any dataset with a `sample` dimension: a source, a cache or a view.
         batch_size: Samples in each of this rank's batches.
         shuffle: `True` for a global shuffle. `"block"` reads each chunk once an epoch, for data
-            that is remote, compressed or larger than memory.
+            that is remote, compressed or larger than memory. `False` keeps the dataset's order.
         seed: Decides the order and the built-in augmentations. All ranks need the same one.
-        rank: With `world_size`, defaults to what `torch.distributed` says.
-        remainder: `"pad"` repeats up to one sample a rank, so that all have as many. `"drop"`
-            gives only full batches. `"exact"` gives each sample once, and ranks may differ by one.
+        rank: This process's rank. The default is from `torch.distributed`.
+        world_size: The number of ranks. Give it together with `rank`, or give neither.
+        remainder: What to do if the samples do not divide evenly. `"pad"` repeats up to one sample
+            on each rank, so that all ranks have as many. `"drop"` gives only full batches.
+            `"exact"` gives each sample once, so a rank may have one sample fewer than another.
         batch_transform: Maps one batch to another, on the prefetch threads.
         augment: Built-in augmentations, seeded by sample and epoch.
         weights: A weight for each sample, which says how often it is drawn in an epoch.
-        epoch_size: The draws in an epoch, of all ranks together. The default is one a sample.
-            Without weights, each epoch goes on through the data from where the last one ended.
+        epoch_size: How many samples all ranks together draw in an epoch. The default is the size
+            of the dataset. Without weights, each epoch goes on from where the last one ended.
         pad: Pad each ragged variable `v` to the batch's longest, and add the boolean `v_mask`.
-        memory_budget: What the block shuffle may hold in each process.
-        mark_padded: Add the boolean `padded` to batches. The default does so for dicts where
-            there are several ranks and `remainder="pad"`.
-        threads: Prefetch threads. The default is one a core up to 8, and one in a worker.
+        memory_budget: The memory that the block shuffle may use in each process.
+        mark_padded: Add the boolean `padded`, which marks the repeated samples, to each batch. By
+            default dicts get it if there are several ranks and `remainder="pad"`.
+        threads: Prefetch threads. The default is one for each core up to 8, or one in a worker.
         device: Where batches are moved to, ahead of their use.
 
     Examples:
@@ -109,12 +111,17 @@ class StreamDataset(IterableDataset[Any]):
         threads: int | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        if operator.index(batch_size) < 1 or (threads or 0) < 0:
-            raise ValueError("batch_size must be positive, and threads must not be negative.")
+        if operator.index(batch_size) < 1:
+            raise ValueError(f"batch_size must be positive, not {batch_size!r}.")
+        if (threads or 0) < 0:
+            raise ValueError(f"threads must not be negative, and is {threads!r}.")
         if remainder not in ("pad", "drop", "exact"):
             raise ValueError(f"remainder must be 'pad', 'drop' or 'exact', not {remainder!r}.")
         if remainder == "exact" and weights is not None:
-            raise ValueError("remainder='exact' gives each sample once, which weights cannot.")
+            raise ValueError(
+                "remainder='exact' gives each sample once, which weights cannot. Use 'pad' or "
+                "'drop' with weights."
+            )
         table = adapted_table(ds, keys, masks, as_tuple=as_tuple, in_memory=in_memory)
         seed, budget = operator.index(seed), parse_bytes(memory_budget)
         self._sampling = plan_sampling(table, shuffle, seed, budget, weights, epoch_size)
@@ -164,7 +171,7 @@ class StreamDataset(IterableDataset[Any]):
         self._choices += 1
 
     def set_step(self, step: int) -> None:
-        """Go to where a run of whole epochs is after `step` batches."""
+        """Go to the place that is `step` batches after the start of epoch 0."""
         if step < 0:
             raise ValueError(f"step must not be negative, and is {step}.")
         # Rank 0 has the most batches, and all ranks must agree.
@@ -209,7 +216,7 @@ class StreamDataset(IterableDataset[Any]):
             and isinstance(state, Mapping)
             and state.get("order") == describe_order(released)
         ):
-            # Long text had another order in the first release. Its run goes on in that one.
+            # The first release shuffled long text in another order, in which its run must go on.
             self._sampling, self._order = released, describe_order(released)
         epoch, position = checked_place(state, self._data_fields(), self._order, self._share.size)
         worker = get_worker_info()
@@ -273,7 +280,7 @@ class StreamDataset(IterableDataset[Any]):
     ) -> Iterator[Any]:
         transfer, worker = DeviceTransfer(self._device), get_worker_info()
         slow_reads = any(column.block_rows for _, column in self._table.columns())
-        work = EpochReader(
+        reader = EpochReader(
             self._table,
             EpochOrder(self._sampling, epoch),
             share,
@@ -284,7 +291,7 @@ class StreamDataset(IterableDataset[Any]):
         )
         count, last = given, given + len(steps)
         try:
-            with contextlib.closing(work.batches(threads)) as batches:
+            with contextlib.closing(reader.batches(threads)) as batches:
                 # Each pass counts for itself, since a loop may take a look at another in its midst.
                 for count, batch in enumerate(batches, given + 1):
                     self._taken = epoch, share.start, count

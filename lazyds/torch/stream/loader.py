@@ -61,7 +61,9 @@ class StreamLoader(DataLoader[Any]):
                 "and remainder to the StreamDataset."
             )
         if not options.get("in_order", True):
-            raise ValueError("With in_order=False no state could say which batches were taken.")
+            raise ValueError(
+                "With in_order=False no state could say which batches were taken. Leave it out."
+            )
         options["collate_fn"] = options.get("collate_fn") or _unchanged
         super().__init__(stream, batch_size=None, **options)
         self.stream, stream._has_loader = stream, True
@@ -169,9 +171,11 @@ class StreamLoader(DataLoader[Any]):
 class EpochFollower:
     """A loader's `sampler`, whose `set_epoch` Lightning's Trainer and Fabric call before each pass.
 
-    Their number is the epoch until a state is loaded or an epoch is chosen: the Trainer loads no
-    state between epochs. After that it only shows that an epoch is over, since Fabric counts from
-    0 again, and the Trainer counts an epoch that `max_steps` cut short.
+    Until a state is loaded or an epoch is chosen, the stream takes their number as its epoch. That
+    is needed because the Trainer loads no state when it resumes between epochs.
+
+    Afterwards a new number only shows that an epoch is over. The number itself may be wrong: Fabric
+    counts from 0 again, and the Trainer counts an epoch that `max_steps` cut short.
 
     Attributes:
         loaded_between_epochs: Whether the next pass follows a state with no epoch under way.

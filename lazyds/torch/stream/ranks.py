@@ -65,7 +65,7 @@ class RankShare:
     def positions(self, indices: Rows) -> Rows:
         """Where this rank's rows are in the epoch. Those past its size are padding."""
         dealt = self.start + self.rank + indices * self.world_size
-        # A single repeat is last as it is.
+        # With only one repeated sample, dealing in turn already puts it last.
         if not self.pads_last or self.start + self.rows * self.world_size - self.size < 2:
             return dealt
         first = (self.steps - 1) * self.batch_size
@@ -87,7 +87,10 @@ def rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, 
             return torch.distributed.get_rank(), torch.distributed.get_world_size()
         return 0, 1
     if rank is None or world_size is None or not 0 <= rank < world_size:
-        raise ValueError(f"Give both rank and a larger world_size, not {rank} and {world_size}.")
+        raise ValueError(
+            f"Give both rank and world_size, with 0 <= rank < world_size, not {rank} and "
+            f"{world_size}."
+        )
     return int(rank), int(world_size)
 
 

@@ -15,7 +15,7 @@ from lazyds.model.column import Column
 from lazyds.model.table import Table
 from lazyds.torch.stream.order import Sampling
 
-# Each may cost a chunk.
+# Few, since reading each may take a whole chunk.
 _SAMPLED_ROWS = 8
 
 
@@ -72,7 +72,10 @@ def checked_place(
         and {"data", "epoch", "position"} <= set(state)
         and isinstance(state.get("order"), Mapping)
     ):
-        raise DatasetError("This is not what this StreamDataset's state_dict returns.")
+        raise DatasetError(
+            "This is not what this StreamDataset's state_dict returns. Pass that dict alone, and "
+            "not the checkpoint that holds it."
+        )
     differences = [
         f"{name} was {state['order'].get(name)!r} and is now {order.get(name)!r}"
         for name in {**order, **state["order"]}

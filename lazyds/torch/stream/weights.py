@@ -19,6 +19,10 @@ _MOST_DRAWS = 1 << 40
 def balanced_weights(ds: xr.Dataset, key: str = "label") -> NDArray[np.float64]:
     """A weight for each sample, such that every value of `key` is drawn equally often.
 
+    Args:
+        ds: Any dataset with a `sample` dimension.
+        key: The variable that has each sample's class.
+
     Examples:
         >>> import xarray as xr
         >>> from lazyds.torch import StreamDataset, balanced_weights

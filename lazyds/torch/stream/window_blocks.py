@@ -19,9 +19,9 @@ _INDEX_BYTES = 64
 _MOST_ANCHORS = 1 << 21
 
 
-def blocks_of_windows(table: Table, budget: int, share: int) -> tuple[int, int]:
-    """The anchors in a block, and how many blocks fit into one of `share` parts of the budget."""
-    size, room = len(table), budget // share
+def blocks_of_windows(table: Table, budget: int, parts: int) -> tuple[int, int]:
+    """The anchors in a block, and how many blocks fit into one of the budget's `parts`."""
+    size, room = len(table), budget // parts
 
     def cost(anchors: int) -> int:
         held = (
@@ -52,7 +52,7 @@ def blocks_of_windows(table: Table, budget: int, share: int) -> tuple[int, int]:
         warn(
             f"A memory_budget of {format_bytes(budget)} holds few of the rows under these windows, "
             "so chunks will be read several times an epoch, or batches be poorly mixed. Allow "
-            f"{format_bytes(_FAIR_MIX * cost(ideal) * share)}, or take windows of a local cache "
+            f"{format_bytes(_FAIR_MIX * cost(ideal) * parts)}, or take windows of a local cache "
             "and use shuffle=True."
         )
     count = max(1, min(room // cost(rows), _MOST_ANCHORS // rows))
