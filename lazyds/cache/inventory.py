@@ -16,7 +16,7 @@ from lazyds.cache.names import all_namings
 from lazyds.cache.part_items import (
     as_new_as_their_manifests,
     with_broken_manifests,
-    with_parts_in_step,
+    with_needed_parts_current,
 )
 from lazyds.cache.read.finished_build import FinishedBuild, NewerFormatError
 from lazyds.cache.recipe import SERIES
@@ -33,7 +33,7 @@ def list_items(root: Store, *, stages: bool = True) -> list[CacheItem]:
     Shared bytes count for the oldest current cache that has them, since `prune` keeps that.
     """
     found = [each for folder in _own_folders(root, "") for each in _builds(root, folder)]
-    found = with_parts_in_step(list(_with_successions(root, with_broken_manifests(found))))
+    found = with_needed_parts_current(list(_with_successions(root, with_broken_manifests(found))))
     for kind in root.child(STAGES).names() if stages else ():
         for folder in _own_folders(root, f"{STAGES}/{kind}/"):
             store = root.child(folder)

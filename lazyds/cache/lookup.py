@@ -27,8 +27,8 @@ class CacheLookup:
 
     Attributes:
         agrees: Recomputes a sample and compares it, where the key may miss an edit to some code.
-        is_outdated: Tells a build that an earlier release read wrongly under the same key.
-        foreign: Files that other libraries read, and so do not refuse to read once they change.
+        is_outdated: Whether an earlier release misread the source, and stored it under this key.
+        foreign: The files that other libraries read. Those libraries do not notice a change.
     """
 
     root: Store
@@ -75,7 +75,7 @@ class CacheLookup:
             if not self.force:
                 entry.recover()
             if (latest := entry.pointer()) != before:
-                # Another process built it while this one waited, which does for `force` too.
+                # Another process built it while this one waited, which satisfies `force` too.
                 found, reason = self.find()
                 if found:
                     return found

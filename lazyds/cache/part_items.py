@@ -15,8 +15,8 @@ def with_broken_manifests(builds: list[CacheItem]) -> list[CacheItem]:
     ]
 
 
-def with_parts_in_step(builds: list[CacheItem]) -> list[CacheItem]:
-    """The builds, with no part superseded that a current manifest joins."""
+def with_needed_parts_current(builds: list[CacheItem]) -> list[CacheItem]:
+    """The builds, where a part is current as long as a current manifest joins it."""
     needed = {key for each in builds if each.state == "current" for key in each.parts}
     return [
         replace(each, state="current")

@@ -12,7 +12,7 @@ from lazyds.model.views import RootedView
 from lazyds.storage.store import Store
 from lazyds.storage.urls import slug
 
-# To save a copy or to word a log line is not worth reading hundreds of caches for.
+# The most caches to open. Sharing a shard or wording a log line is not worth opening hundreds.
 MOST_READ = 32
 
 

@@ -1,4 +1,4 @@
-"""The way to a file's content: the unpacked file, else the archive, else the download."""
+"""Getting a file's content in the fewest steps: reuse it, unpack it, or first download it."""
 
 import contextlib
 import os

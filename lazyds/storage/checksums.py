@@ -12,7 +12,7 @@ from lazyds.storage.local import LocalFile
 
 # Large enough that Python's share is nothing, and small enough to stay in the processor's cache.
 BLOCK_BYTES = 1 << 20
-# What lazyds uses where nothing is declared. Like any checksum, it can stand for its own kind.
+# The default for an argument `like`, which takes any checksum of the kind that is wanted.
 SHA256 = "sha256:" + "0" * 64
 
 

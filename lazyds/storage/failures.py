@@ -72,7 +72,7 @@ class Failure:
 
     @property
     def may_hide_absence(self) -> bool:
-        """Whether this is what a store says of a missing file to one who may not list."""
+        """Whether the file may just be missing: stores hide that from users who may not list."""
         return self.is_denied and self.status in (0, 403) and self.code in ("", "AccessDenied")
 
     @property

@@ -43,7 +43,7 @@ def live_leases(folder: Store) -> list[str]:
 @contextlib.contextmanager
 def lease(folder: Store, work: str) -> Iterator[None]:
     """Wait until nobody else works in `folder`, then hold it. `work` is for the log."""
-    name = f"{_host()}-{os.getpid()}-{_born(os.getpid())}-{uuid.uuid4().hex[:8]}.lease"
+    name = f"{_host()}-{os.getpid()}-{_start_time(os.getpid())}-{uuid.uuid4().hex[:8]}.lease"
     done = threading.Event()
     heartbeat = threading.Thread(target=_beat, args=(folder, name, done), daemon=True)
     try:
@@ -99,7 +99,7 @@ def _alive(name: str, mtime: float) -> bool:
     try:
         pid = int(holder["pid"])
         # The start time tells the holder from a later process that was given its number.
-        same = abs(_born(pid) - int(holder["born"])) <= 2
+        same = abs(_start_time(pid) - int(holder["born"])) <= 2
         return same and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
@@ -109,5 +109,5 @@ def _host() -> str:
     return digest_json(socket.gethostname())[:8]
 
 
-def _born(pid: int) -> int:
+def _start_time(pid: int) -> int:
     return int(psutil.Process(pid).create_time())

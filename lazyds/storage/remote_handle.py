@@ -85,7 +85,7 @@ class RemoteHandle(io.RawIOBase):
         return data[:needed]
 
     def _blocks_ahead(self, start: int, needed: int) -> int:
-        """It grows slowly, so that a short run of reads wastes little."""
+        """How far to read ahead. That grows slowly, so that a short run of reads wastes little."""
         gap = start - self._last_stop
         if not (self.requests and 0 <= gap < _NEAR_BYTES):
             self._ahead //= 2

@@ -143,8 +143,8 @@ class Stage:
         distrusted = serial() if again else None
         with working_in(self.folder, self._work):
             try:
-                # Not before each try, or makers whose leases fail could clear each other's
-                # drafts for ever.
+                # Drafts are cleared only before the first try. Otherwise two makers whose leases
+                # fail could clear each other's for ever.
                 made, first = None, True
                 while not made and not (serial() != distrusted and (made := self.load())):
                     draft = Path(self.folder.path(temporary_name()))
@@ -165,15 +165,15 @@ class Stage:
                 self.folder.remove(_RECORD)
                 self.folder.remove(self._home(record["checksums"]).name)
 
-    def _clear_drafts(self, heir: Path | None) -> None:
-        """Delete all drafts, except that one becomes `heir`."""
+    def _clear_drafts(self, resumed: Path | None) -> None:
+        """Delete all drafts. If `resumed` is given, one is renamed to that and kept."""
         for name in self.folder.names():
             if name.endswith(TEMPORARY_SUFFIX) and os.path.isdir(self.folder.path(name)):
                 # Renamed first: an owner that still runs must not publish half of its draft.
-                target = heir.name if heir and not heir.exists() else temporary_name()
+                target = resumed.name if resumed and not resumed.exists() else temporary_name()
                 with contextlib.suppress(OSError):
                     self.folder.move(name, target)
-                    if not heir or target != heir.name:
+                    if not resumed or target != resumed.name:
                         shutil.rmtree(self.folder.path(target), ignore_errors=True)
 
     def _attempt(

@@ -15,7 +15,7 @@ TEMPORARY_SUFFIX = ".tmp"
 
 
 class AccessDeniedError(CacheError):
-    """A store answered 403. It says that of a missing file too, to one who may not list."""
+    """A store answered 403. A user who may not list the store gets that for a missing file."""
 
 
 class FileInfo(NamedTuple):

@@ -28,7 +28,7 @@ def with_digest(content: bytes) -> bytes:
 def was_written_as(document: Document, number: int) -> bool:
     """Whether it was written in the format `number`, whichever it names now.
 
-    That covers all of a build with a digest, and the parts of the key of one without.
+    A build with a digest is checked whole. One without is checked only by the parts of its key.
     """
     attrs = document["attributes"]
     record = {**attrs["lazyds"], "format": number}

@@ -18,7 +18,7 @@ SHARD_BYTES = 128 << 20
 # A small variable gets up to this many shards, since each is one writer's work.
 _WRITERS = 16
 _SMALLEST_SHARD_BYTES = 8 << 20
-# All short text is laid out alike, so that its checksum does not turn on a sample.
+# All short text is laid out alike, so that its checksum does not depend on a measured size.
 _ASSUMED_STRING_BYTES = 128
 
 

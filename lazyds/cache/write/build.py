@@ -80,7 +80,7 @@ def build(root: Store, entry: CacheEntry, plan: BuildPlan, before: str | None) -
 
 
 def _fill(root: Store, entry: CacheEntry, store: Store, plan: BuildPlan) -> None:
-    # What is read now gets a new CRC, which would vouch for any damage.
+    # Data that is copied from a cache gets a new CRC, which would hide damage since its last check.
     check_again()
     table = _with_known_lengths(store, plan.table)
     graph = BuildGraph(dict(table.columns()))
@@ -105,7 +105,10 @@ def _fill(root: Store, entry: CacheEntry, store: Store, plan: BuildPlan) -> None
     ids = content_ids(dict(plan.table.columns()))
     shared = find_shared(ids, layouts, plan.relatives)
     _check_space(store, graph, layouts, [shard for shard in todo if shard[0] not in shared])
-    with _checking(store, plan), _watching(store, layouts, shards, f"Building {plan.recipe.name}"):
+    with (
+        _discarding_if_stale(store, plan),
+        _reporting_progress(store, layouts, shards, f"Building {plan.recipe.name}"),
+    ):
         done |= link_shards(root, store, shared, [each for each in todo if each[0] in shared])
         todo = [shard for shard in todo if shard not in done]
         done.update(zip(todo, graph.write(store, layouts, todo), strict=True))
@@ -135,8 +138,8 @@ def _fill(root: Store, entry: CacheEntry, store: Store, plan: BuildPlan) -> None
 
 
 @contextlib.contextmanager
-def _checking(store: Store, plan: BuildPlan) -> Iterator[None]:
-    """Delete what was written if its inputs or code changed. That explains a failed read too."""
+def _discarding_if_stale(store: Store, plan: BuildPlan) -> Iterator[None]:
+    """Delete what was written if its inputs or code changed, and raise that, not a read's error."""
     try:
         yield
     except StaleWorkerError:
@@ -242,7 +245,7 @@ def _check_files(
 
 
 @contextlib.contextmanager
-def _watching(
+def _reporting_progress(
     store: Store, layouts: dict[str, ShardLayout], shards: list[Shard], description: str
 ) -> Iterator[None]:
     """Report progress by watching shards appear, which works under any scheduler."""

@@ -41,7 +41,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def _scheduler() -> Any:
-    """dask's setting, or else the client that is the default. A parent's would never answer."""
+    """dask's setting, or else the default client. One that a fork inherited would never answer."""
     chosen = dask.config.get("scheduler", None)
     if chosen in (None, "dask.distributed", "distributed"):
         chosen = _client()

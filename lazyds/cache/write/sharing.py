@@ -113,7 +113,7 @@ def _link(
     # Its cache may be pruned meanwhile, or be another user's. A store may be unable to copy.
     with contextlib.suppress(OSError, CacheError):
         try:
-            # First: what a killed build leaves is later held only to its own digest.
+            # Before linking, since a resumed build checks a shard only against its own digest.
             audit_shard(root.child(old), layout, shard, info)
         except DamageError as error:
             is_there = file in root.child(old).names()

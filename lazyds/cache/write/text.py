@@ -1,4 +1,4 @@
-"""Laying out text, whose size a build must find out. Only computing it tells for dask's."""
+"""Laying out text, whose size a build must measure. Text from dask must be computed for that."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -17,7 +17,7 @@ from lazyds.model.arrays import MemoryColumn
 from lazyds.model.column import TEXT, Array
 from lazyds.storage.store import Store
 
-# A shard's task holds all its blocks. To hold fewer costs less than to compute one twice.
+# A shard's task holds all its blocks. From this many, it pays to compute one first to measure it.
 _MANY_BLOCKS = 8
 
 
