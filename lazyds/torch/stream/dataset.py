@@ -38,7 +38,7 @@ from lazyds.torch.stream.reader import EpochReader
 from lazyds.torch.stream.state import checked_place, describe_data, describe_order
 
 PADDED = "padded"
-# Past this, threads mostly wait for the GIL.
+# Decoding holds the GIL for a tenth of its time or more, so further threads would mostly wait.
 _MOST_THREADS = 8
 _ACCELERATE_LOADERS = "accelerate.data_loader"
 
