@@ -15,8 +15,9 @@ from lazyds.fetch.patterns import Pattern
 from lazyds.fetch.workspace import FileDigest, Workspace
 from lazyds.sources.archives.listing import TAR_NAME, ZIP_NAME, Listing, MemberFilter
 from lazyds.sources.archives.members import open_loose
-from lazyds.sources.archives.report import Report, some
+from lazyds.sources.archives.report import Report
 from lazyds.sources.archives.tar import member_text
+from lazyds.sources.wording import some
 from lazyds.storage.urls import as_location, is_url
 from lazyds.threads import map_files
 

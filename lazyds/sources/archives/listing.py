@@ -15,9 +15,10 @@ from lazyds.fetch.in_place import SourceFile, buffered, refuse_compressed
 from lazyds.model.runs import Rows
 from lazyds.progress import printable, progress
 from lazyds.sources.archives import tar
-from lazyds.sources.archives.report import Report, some
+from lazyds.sources.archives.report import Report
 from lazyds.sources.archives.tar import member_text
 from lazyds.sources.archives.zip_directory import ZIP_MAGIC, Packing, zip_members
+from lazyds.sources.wording import some
 from lazyds.storage.local import Stamp
 
 SUFFIXES = (
@@ -130,7 +131,7 @@ class Listing:
         number, unsure_names = len(self.scopes), list[str]()
         self.scopes.append(scope._replace(rank=self._finished, is_zip=True))
         self._finished += 1
-        self.packings.frombytes(bytes(self._missing_packings() * self.packings.itemsize))
+        self.packings.frombytes(bytes(self.missing_packings() * self.packings.itemsize))
         for name, offset, size, packing in zip_members(reader, stop, label, unsure_names):
             kind = None if _HIDDEN.search(b"/" + name) else self._kind(name)
             if kind is None:
@@ -147,14 +148,15 @@ class Listing:
                 "extract the zip with `unzip -O <code page>`, and name the folder."
             )
 
-    def _missing_packings(self) -> int:
+    def missing_packings(self) -> int:
+        """How many zeros would extend `packings` over the members that were since found in tars."""
         return len(self.sizes) * len(Packing._fields) - len(self.packings)
 
     def packing_rows(self) -> Rows:
         """A row for each member, which is zeros outside a zip. It is empty if there is no zip."""
         numbers = np.asarray(self.packings)
         if len(numbers):
-            numbers = np.pad(numbers, (0, self._missing_packings()))
+            numbers = np.pad(numbers, (0, self.missing_packings()))
         return numbers.reshape(-1, len(Packing._fields))
 
     def _add_tar(

@@ -166,6 +166,10 @@ class MemberIndex(SavedIndex):
             for begin, end in zip(edges.tolist(), edges[1:].tolist(), strict=False):
                 yield out.data[begin:end]
 
+    def read_named(self, members: Rows) -> Iterator[tuple[memoryview, str]]:
+        """Each member's bytes, and what a message calls it."""
+        return zip(self.each(members), self.described(members), strict=True)
+
 
 def state_of(archives: Sequence[tuple[SourceFile, str, str]]) -> object:
     """What an index of these archives, each with its prefix and stem, is good for."""

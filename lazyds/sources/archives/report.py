@@ -1,12 +1,12 @@
 """What was left out of a set of images, or looks wrong, kept to be told at each opening."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any
 
 from lazyds.errors import warn
 from lazyds.progress import printable
+from lazyds.sources.wording import counted, some
 
 _LEFT_OUT = {
     "link": "links whose data is not there. Mend them, or make the tar with `tar --dereference`",
@@ -65,14 +65,3 @@ def skipped_doubts(attrs: Mapping[str, Any]) -> list[str]:
         f"The cache {printable(attrs['lazyds']['name'])} lacks {counted(len(names), 'sample')} "
         f'that its build skipped, which attrs["skipped"] lists: {some(names)}.'
     ]
-
-
-def counted(count: int, noun: str = "image") -> str:
-    """A number with its noun, for a message."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def some(names: Collection[str]) -> str:
-    """The first few names, for a message."""
-    more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
-    return ", ".join(f"'{printable(name[:200])}'" for name in islice(names, 3)) + more

@@ -13,7 +13,6 @@ from lazyds.fetch.workspace import Workspace
 from lazyds.sources.archives.listing import Listing, MemberFilter, Scope
 from lazyds.sources.archives.members import state_of
 from lazyds.sources.archives.report import Report
-from lazyds.sources.archives.zip_directory import Packing
 from lazyds.sources.saved_index import SavedIndex
 
 # Raise this when what a stage holds changes, so that old ones are not read.
@@ -52,7 +51,7 @@ def _add(listing: Listing, number: int, saved: SavedIndex) -> None:
     """Add one archive's members after those that the listing has."""
     facts, first_scope = saved.facts, len(listing.scopes)
     if len(saved["packings"]):
-        missing = len(listing.sizes) * len(Packing._fields) - len(listing.packings)
+        missing = listing.missing_packings()
         _extend(listing.packings, np.concatenate([np.zeros(missing, int), saved["packings"].flat]))
     edges, places, sizes, scope_ids, kinds = saved["numbers"].astype(np.int64)
     _extend(listing.edges, edges + len(listing.utf8))

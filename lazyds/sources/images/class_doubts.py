@@ -8,11 +8,11 @@ import numpy as np
 
 from lazyds.model.table import Table
 from lazyds.progress import printable
-from lazyds.sources.archives.report import some
 from lazyds.sources.images.classes import ClassMap
 from lazyds.sources.images.labels import Labels
 from lazyds.sources.tables.numbers import NUMBER
 from lazyds.sources.tables.spelling import NO_VALUE
+from lazyds.sources.wording import some
 from lazyds.storage.urls import redact
 
 _HEADING = re.compile(

@@ -13,11 +13,12 @@ from typing import Any, TypeAlias
 from lazyds.errors import SourceError
 from lazyds.fetch.workspace import Workspace
 from lazyds.progress import printable
-from lazyds.sources.archives.report import Report, some
+from lazyds.sources.archives.report import Report
 from lazyds.sources.tables.names import comparable
 from lazyds.sources.tables.numbers import is_huge, whole_number
 from lazyds.sources.tables.text_files import fetch_one, read_bytes, read_json, read_text
 from lazyds.sources.unpickling import unpickle
+from lazyds.sources.wording import some
 from lazyds.storage.local import LocalFile
 from lazyds.storage.urls import PathLike, is_url
 
@@ -164,8 +165,7 @@ def _by_name(found: Mapping[Any, Any], label: str, report: Report) -> Mapping[An
 
 
 def _lines(text: str, label: str, report: Report) -> list[str]:
-    # DOS editors end a file with Ctrl-Z.
-    lines = [line.strip() for line in io.StringIO(text.rstrip("\x1a").rstrip(), newline=None)]
+    lines = [line.strip() for line in io.StringIO(text.rstrip(), newline=None)]
     # A spreadsheet saves an empty row as bare separators.
     filled = [line if line.strip(_SEPARATORS) else "" for line in lines]
     # In a table with its own numbers, empty rows shift nothing.

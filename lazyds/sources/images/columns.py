@@ -87,7 +87,7 @@ class PixelColumn(_SampleColumn):
         out, members = self.empty(len(rows)), self.samples["members"][rows]
         _, channels, size, _ = self.shape
         mode, upright = self.decoding.mode, self.decoding.exif_orientation
-        files = zip(self.index.each(members), self.index.described(members), strict=True)
+        files = self.index.read_named(members)
         for planes, (data, name) in zip(out, files, strict=True):
             image = decode_image(data, mode=mode, exif_orientation=upright, name=name)
             pixels = np.frombuffer(square(image, size).tobytes(), np.uint8)

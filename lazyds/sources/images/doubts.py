@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lazyds.model.runs import Rows
-from lazyds.sources.archives.report import some
+from lazyds.sources.wording import some
 
 # Up to this many names are all looked at. Of more, as many are, in short runs from end to end.
 PROBED_NAMES = 4096

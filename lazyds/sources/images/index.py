@@ -4,7 +4,6 @@ Beside what `MemberIndex` reads, it has arrays in sample order: `order` (each im
 `groups` (its place in `facts["classes"]`, or -1) and one for each kind of sidecar found.
 """
 
-import re
 from collections import Counter
 from dataclasses import asdict
 
@@ -19,15 +18,15 @@ from lazyds.model.runs import Rows
 from lazyds.sources.archives.inputs import Archives, Folder
 from lazyds.sources.archives.listing import IMAGE, Listing
 from lazyds.sources.archives.members import MemberIndex, state_of
-from lazyds.sources.archives.report import counted, some
 from lazyds.sources.archives.saved_listing import list_archives
+from lazyds.sources.archives.sorting import sort_key
 from lazyds.sources.archives.tar import member_text
 from lazyds.sources.images.passed_over import find_passed_over
 from lazyds.sources.images.sidecars import pair_sidecars
+from lazyds.sources.wording import counted, some
 
 # Raise this when what a stage holds changes, so that old ones are not read.
 VERSION = 3
-_DIGITS = re.compile(r"\d+")
 
 
 def open_index(
@@ -92,17 +91,6 @@ def _save(
     index.save_listing(
         listing, files, label, facts, order=order, groups=groups.astype(np.int32), **sidecars
     )
-
-
-def sort_key(name: str) -> str:
-    """A string that sorts as `natural_key` does, in a quarter of the memory of that list."""
-    return _DIGITS.sub(_number_key, name.lower())
-
-
-def _number_key(run: re.Match[str]) -> str:
-    # NUL ends the text before it, and a longer number is a larger one.
-    digits = str(int(run[0]))
-    return f"\0{chr(len(digits))}{digits}"
 
 
 def _natural_order(listing: Listing, images: Rows) -> Rows:

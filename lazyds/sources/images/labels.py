@@ -11,12 +11,13 @@ from typing import Any, TypeAlias
 from lazyds.errors import SourceError
 from lazyds.progress import printable
 from lazyds.sources.archives.listing import SUFFIXES
-from lazyds.sources.archives.report import Report, counted, some
+from lazyds.sources.archives.report import Report
 from lazyds.sources.tables.names import AMBIGUOUS, NameFinder
 from lazyds.sources.tables.numbers import NUMBER, whole_number
 from lazyds.sources.tables.raw_table import RawTable
 from lazyds.sources.tables.reading import read_json_rows
 from lazyds.sources.tables.text_files import read_json, read_text
+from lazyds.sources.wording import counted, some
 from lazyds.storage.local import LocalFile
 from lazyds.storage.urls import PathLike
 
@@ -42,7 +43,7 @@ def classes_from(labels: Labels | LocalFile, names: Sequence[str], report: Repor
             if isinstance(found, list) and found and isinstance(found[0], Mapping):
                 return _by_name(_objects(read_json_rows(labels), finder), finder, label, report)
         else:
-            lines = io.StringIO(read_text(labels).rstrip("\x1a"), newline=None)
+            lines = io.StringIO(read_text(labels), newline=None)
             filled = [line.strip("\n") for line in lines if line.strip()]
             if pairs := _table(filled, finder, label):
                 return _by_name(pairs, finder, label, report)

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from lazyds.sources.archives.listing import IMAGE, SIDECARS, SUFFIXES, Listing
-from lazyds.sources.archives.report import some
 from lazyds.sources.archives.tar import member_text
 from lazyds.sources.images.doubts import samples_call
 from lazyds.sources.images.sidecars import sidecar_stems
+from lazyds.sources.wording import some
 
 _TABLE = re.compile(rb"(.*/)?metadata\.(jsonl|csv|parquet)")
 _FIELD_NAMES = {"cls": "label", "txt": "text", "seg.png": "mask", "mask.png": "mask"}

@@ -16,7 +16,7 @@ from lazyds.fetch.locate import natural_order
 from lazyds.fetch.workspace import Workspace
 from lazyds.model.runs import Rows, offsets_of
 from lazyds.sources.archives.members import MemberIndex
-from lazyds.sources.archives.report import Report, counted, some
+from lazyds.sources.archives.report import Report
 from lazyds.sources.images.classes import fit_class_map
 from lazyds.sources.images.labels import Labels, classes_from
 from lazyds.sources.images.saved_survey import classes_apart, survey_apart
@@ -25,6 +25,7 @@ from lazyds.sources.images.survey import DecodeOptions, survey
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.sources.tables.names import comparable
 from lazyds.sources.tables.numbers import NUMBER, whole_number
+from lazyds.sources.wording import counted, some
 from lazyds.storage.local import LocalFile
 
 

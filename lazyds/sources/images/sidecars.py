@@ -9,9 +9,9 @@ from lazyds.model.runs import Rows, group_by
 from lazyds.progress import printable
 from lazyds.sources.archives.listing import SIDECARS, Listing
 from lazyds.sources.archives.members import MemberIndex
-from lazyds.sources.archives.report import some
 from lazyds.sources.archives.tar import member_text
 from lazyds.sources.archives.zip_reading import BadMemberError
+from lazyds.sources.wording import some
 
 
 def pair_sidecars(listing: Listing, images: Rows) -> dict[str, Rows]:

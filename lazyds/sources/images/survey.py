@@ -57,7 +57,7 @@ def survey(
     def inspect(position: int) -> bytes | str | None:
         row = rows[position : position + 1]
         try:
-            (data,), (name,) = index.each(order[row]), index.described(order[row])
+            ((data, name),) = index.read_named(order[row])
             for members in captions if decoding.skip else ():
                 texts_of(index, members[row])
             return _shrink(data, name, decoding)

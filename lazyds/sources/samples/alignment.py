@@ -16,7 +16,6 @@ from lazyds.progress import printable
 from lazyds.sources.archives.members import MemberIndex
 from lazyds.sources.archives.zip_reading import BadMemberError
 from lazyds.sources.samples.contents import is_npy
-from lazyds.sources.samples.files import named_files
 
 _PROBED_SAMPLES = 32
 # An array with a side this short is a table of boxes or points.
@@ -28,7 +27,7 @@ def checked_masks(
     index: MemberIndex, masks: Rows, images: Sequence[Rows], exif_orientation: bool | None
 ) -> Iterator[Array]:
     """Each mask's ids. `images` has the members of the fields whose size it must have."""
-    files = [named_files(index, members) for members in (masks, *images)]
+    files = [index.read_named(members) for members in (masks, *images)]
     for (data, name), *pictures in zip(*files, strict=True):
         mask = decode_mask(data, name=name, exif_orientation=bool(exif_orientation))
         _check_fit(mask, name, pictures, exif_orientation)
@@ -67,7 +66,7 @@ def probe_orientation(index: MemberIndex, masks: Rows, images: Sequence[Rows]) -
     for row in np.unique(np.linspace(0, len(masks) - 1, _PROBED_SAMPLES).astype(np.int64)):
         own = [members[row : row + 1] for members in images]
         with suppress(BadImageError, BadMemberError):
-            files = (file for members in own for file in named_files(index, members))
+            files = (file for members in own for file in index.read_named(members))
             if any(size_and_turn(data)[1] is not None for data, _ in files):
                 next(checked_masks(index, masks[row : row + 1], own, None))
 

@@ -34,13 +34,8 @@ class FieldFiles:
         return found
 
     def each(self, rows: Rows) -> Iterator[tuple[memoryview, str]]:
-        return named_files(self.index, self.members[rows])
+        return self.index.read_named(self.members[rows])
 
     def release(self) -> None:
         self.index.release()
         self.samples.release()
-
-
-def named_files(index: MemberIndex, members: Rows) -> Iterator[tuple[memoryview, str]]:
-    """Each file's bytes, and what a message calls it."""
-    return zip(index.each(members), index.described(members), strict=True)

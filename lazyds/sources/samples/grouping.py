@@ -10,10 +10,11 @@ from lazyds.errors import SourceError
 from lazyds.model.runs import Rows
 from lazyds.progress import printable, progress
 from lazyds.sources.archives.members import MemberIndex
-from lazyds.sources.archives.report import Report, counted, some
+from lazyds.sources.archives.report import Report
+from lazyds.sources.archives.sorting import sort_key
 from lazyds.sources.archives.tar import member_text
-from lazyds.sources.images.index import sort_key
 from lazyds.sources.samples.patterns import FieldPatterns, suffix_of
+from lazyds.sources.wording import counted, some
 
 _BATCH = 65536
 

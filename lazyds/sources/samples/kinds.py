@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias, get_args
 
 from lazyds.errors import SourceError
 from lazyds.sources.archives.listing import SUFFIXES
-from lazyds.sources.archives.report import some
+from lazyds.sources.wording import some
 
 FieldKind: TypeAlias = Literal["image", "mask", "array", "int", "text", "bytes"]
 FIELD_KINDS: tuple[FieldKind, ...] = get_args(FieldKind)

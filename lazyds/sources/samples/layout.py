@@ -17,7 +17,7 @@ from lazyds.model.column import TEXT
 from lazyds.model.runs import Rows, offsets_of
 from lazyds.progress import printable
 from lazyds.sources.archives.members import MemberIndex
-from lazyds.sources.archives.report import Report, counted, some
+from lazyds.sources.archives.report import Report
 from lazyds.sources.archives.zip_reading import BadMemberError
 from lazyds.sources.samples.alignment import pixel_axis, probe_orientation
 from lazyds.sources.samples.contents import ArrayForm
@@ -27,6 +27,7 @@ from lazyds.sources.samples.patterns import FieldPatterns
 from lazyds.sources.samples.saved_survey import findings_apart
 from lazyds.sources.samples.survey import Survey, images_of_masks
 from lazyds.sources.saved_index import SavedIndex
+from lazyds.sources.wording import counted, some
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,12 @@
 """The patterns of `Samples`: which field a file is, and of which sample."""
 
 import re
-import unicodedata
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from lazyds.errors import SourceError
 from lazyds.progress import printable
+from lazyds.sources.tables.names import comparable
 
 _SUFFIX = re.compile(r"\.[A-Za-z0-9]+\Z")
 # A file on disk with one of these endings may be an archive to look into.
@@ -34,12 +34,12 @@ class FieldPatterns:
 
     def match(self, prefix: str, path: str) -> tuple[int, str] | None:
         """A file's field and its sample's name, by its path without or else with its archives'."""
-        path, found, longest = _composed(path), None, 0
+        path, found, longest = comparable(path), None, 0
         for field, literal_length, regex in self._patterns:
             if literal_length < longest:
                 break
             if fit := regex.fullmatch(path) or (
-                prefix and regex.fullmatch(_composed(prefix) + path)
+                prefix and regex.fullmatch(comparable(prefix) + path)
             ):
                 if found:
                     raise self._ambiguous(prefix + path, found[0], field)
@@ -66,13 +66,8 @@ def _compiled(number: int, field: str, pattern: str) -> _Pattern:
             f"The pattern of {field!r} is {pattern!r}, but a pattern has a single * for each part "
             "that differs between samples, as in 'images/*.jpg'. A * also spans folders."
         )
-    text, suffix = _composed(pattern).removeprefix("./"), suffix_of(pattern)
+    text, suffix = comparable(pattern).removeprefix("./"), suffix_of(pattern)
     literals = text[: len(text) - len(suffix)].split("*")
     # Cameras write .JPG, and one folder often has both.
     expression = "(.*)".join(map(re.escape, literals)) + f"(?i:{re.escape(suffix)})"
     return _Pattern(number, len(text) - text.count("*"), re.compile(expression, re.DOTALL))
-
-
-def _composed(text: str) -> str:
-    """macOS stores an accent apart from its letter, and others do not."""
-    return text if text.isascii() else unicodedata.normalize("NFC", text)

@@ -15,7 +15,6 @@ from lazyds.sources.archives.zip_reading import BadMemberError
 from lazyds.sources.samples import contents
 from lazyds.sources.samples.alignment import checked_masks
 from lazyds.sources.samples.contents import ArrayForm
-from lazyds.sources.samples.files import named_files
 from lazyds.sources.samples.kinds import FieldKind
 from lazyds.threads import read_ahead, usable_cores
 
@@ -93,7 +92,7 @@ class Survey:
             masks = checked_masks(self.index, members, images, self.exif_orientation)
             yield from (mask.dtype for mask in masks)
         else:
-            yield from (_finding(kind, *file) for file in named_files(self.index, members))
+            yield from (_finding(kind, *file) for file in self.index.read_named(members))
 
     def _heads(
         self, members: Rows, is_enough: Callable[[memoryview], bool]

@@ -7,16 +7,15 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from lazyds.errors import SourceError
-from lazyds.sources.archives.report import some
 from lazyds.sources.tables.raw_table import RawTable
+from lazyds.sources.wording import some
 
 _TITLE_LINES = 100
 
 
 def read_delimited(text: str, label: str, on: str) -> RawTable:
     """The table under the first line that has the heading `on`."""
-    # DOS editors end a file with Ctrl-Z.
-    lines = list(io.StringIO(text.rstrip("\x1a"), newline=None))
+    lines = list(io.StringIO(text, newline=None))
     top, separator = _heading_line(lines, label, on)
     try:
         rows = list(_rows(lines, top, separator, label, csv.QUOTE_MINIMAL))

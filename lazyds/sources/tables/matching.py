@@ -10,11 +10,11 @@ import numpy as np
 from lazyds.errors import SourceError, warn
 from lazyds.model.runs import Rows
 from lazyds.progress import printable
-from lazyds.sources.archives.report import counted, some
 from lazyds.sources.tables.names import AMBIGUOUS, NameFinder, comparable
 from lazyds.sources.tables.numbers import whole_number
 from lazyds.sources.tables.raw_table import RawTable
 from lazyds.sources.tables.values import is_blank
+from lazyds.sources.wording import counted, some
 
 _NUMBERED_NAME = re.compile(r"(?:.*/)?([0-9]+)(?:\.[A-Za-z]\w*)?")
 

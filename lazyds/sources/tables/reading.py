@@ -47,7 +47,7 @@ def read_table(table: pd.DataFrame | PathLike, on: str) -> RawTable:
 def read_json_rows(file: LocalFile) -> RawTable:
     """An object on each line, or one array of objects."""
     # pandas would round the numbers, and make numbers or dates of some text.
-    text = read_text(file).rstrip("\x1a")
+    text = read_text(file)
     if text.lstrip().startswith("["):
         unit, rows = "entry", dict(enumerate(parse_json(text, file.label)))
     elif _is_one_object(text):

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lazyds.errors import SourceError
-from lazyds.sources.archives.report import some
 from lazyds.sources.tables.raw_table import RawTable
+from lazyds.sources.wording import some
 
 # What spreadsheets, R, databases and people write where they have no value.
 NO_VALUE = frozenset({"", "na", "n/a", "#n/a", "nan", "<na>", "null", "\\n", "none", "-", "?"})

@@ -6,7 +6,7 @@ from typing import Any
 from lazyds.errors import SourceError
 from lazyds.fetch.in_place import fetch_whole
 from lazyds.fetch.workspace import Workspace
-from lazyds.sources.archives.report import some
+from lazyds.sources.wording import some
 from lazyds.storage.local import LocalFile
 
 
@@ -26,7 +26,8 @@ def read_text(file: LocalFile) -> str:
     """A text file in any Unicode encoding, with or without a byte order mark."""
     data = read_bytes(file)
     try:
-        return data.decode(json.detect_encoding(data))
+        # DOS editors end a file with Ctrl-Z.
+        return data.decode(json.detect_encoding(data)).rstrip("\x1a")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise SourceError(

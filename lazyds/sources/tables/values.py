@@ -17,10 +17,10 @@ from lazyds.model.batches import Values
 from lazyds.model.column import TEXT, Array
 from lazyds.model.runs import Rows, expand_runs, offsets_of
 from lazyds.progress import printable
-from lazyds.sources.archives.report import counted
 from lazyds.sources.tables.numbers import is_huge
 from lazyds.sources.tables.raw_table import RawTable
 from lazyds.sources.tables.spelling import spelt_values
+from lazyds.sources.wording import counted
 
 _KINDS: dict[str, Any] = {
     "text": str,

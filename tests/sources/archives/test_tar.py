@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import lazyds
 from lazyds.fetch.locate import natural_key
 from lazyds.sources.archives import tar
-from lazyds.sources.images.index import sort_key
+from lazyds.sources.archives.sorting import sort_key
 from tests.sources.images.making import (
     contents_of,
     files_of,
