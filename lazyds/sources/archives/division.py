@@ -20,8 +20,8 @@ from lazyds.sources.archives.members import MemberIndex
 from lazyds.sources.saved_index import SavedIndex
 
 
-def packed(inputs: Archives | Folder) -> Archives:
-    """The inputs, unless they are loose files."""
+def require_archives(inputs: Archives | Folder) -> Archives:
+    """The inputs, or an error if they are loose files."""
     if isinstance(inputs, Folder):
         raise SourceError(
             f"per_file=True makes a cache for each tar or zip, but {inputs.label} holds loose "
@@ -75,8 +75,12 @@ def read_apart(
 def _by_archive(
     index: MemberIndex, members: Sequence[Rows]
 ) -> Iterator[tuple[int, Rows, list[int], str]]:
-    """Each archive with samples, which those are, the archives that they read, and a digest of
-    where in those."""
+    """The samples, by the archive that they go with.
+
+    Yields:
+        That archive, the samples' rows, all the archives that they read, and a digest of the
+        places that they read there.
+    """
     archive_of = np.array([scope[0] for scope in index.facts["scopes"]])[index["scopes"]]
     stacked = np.stack(members)
     for owner, rows in group_by(archive_of[stacked[0]]):

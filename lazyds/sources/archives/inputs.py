@@ -1,4 +1,4 @@
-"""What the `path` of `Images` names: some archives, or a folder of images."""
+"""What the `path` of `Images` or `Samples` names: some archives, or a folder of files."""
 
 import hashlib
 import os
@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from lazyds.digests import digest_json
 from lazyds.errors import SourceError
 from lazyds.fetch.braces import brace_ranges
-from lazyds.fetch.in_place import SourceFile, source_files
+from lazyds.fetch.in_place import source_files
 from lazyds.fetch.locate import Checksums, File, Paths, natural_order
 from lazyds.fetch.patterns import Pattern
 from lazyds.fetch.workspace import FileDigest, Workspace
-from lazyds.sources.archives.listing import TAR_NAME, ZIP_NAME, Listing, MemberFilter
+from lazyds.sources.archives.listing import TAR_NAME, ZIP_NAME, Archive, Listing, MemberFilter
 from lazyds.sources.archives.members import open_loose
 from lazyds.sources.archives.report import Report
 from lazyds.sources.archives.tar import member_text
@@ -46,11 +46,11 @@ class Archives:
     def digests(self, workspace: Workspace) -> list[FileDigest]:
         return [workspace.digest(file) for file in self.files]
 
-    def fetch(self, workspace: Workspace) -> list[tuple[SourceFile, str, str]]:
-        """Each archive, ready to read, with its members' prefix and its stem."""
+    def fetch(self, workspace: Workspace) -> list[Archive]:
+        """Each archive, downloaded and unpacked where it has to be."""
         scopes = [(f"{name}/", _stem(name)) for name in self.names] or [("", "")]
         fetched = source_files(workspace, self.files)
-        return [(file, *scope) for file, scope in zip(fetched, scopes, strict=True)]
+        return [Archive(file, *scope) for file, scope in zip(fetched, scopes, strict=True)]
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,14 @@ class MemberFilter(NamedTuple):
     sidecars: bool
 
 
+class Archive(NamedTuple):
+    """A tar or a zip that is ready to read. `prefix` and `stem` are those of its `Scope`."""
+
+    file: SourceFile
+    prefix: str
+    stem: str
+
+
 class Scope(NamedTuple):
     """One zip, one tar, which may lie inside another, or the folder.
 
@@ -70,11 +78,13 @@ class Listing:
     """Members in the order found, as packed arrays: a million objects would cost ten times more.
 
     Attributes:
-        places: Each member's offset in its archive, or for a file in a folder `fingerprint`.
+        places: Each member's offset in its archive, or the `stamp_code` of a file in a folder.
         folders: The folders directly inside a listed folder, the empty ones too.
         packings: Each member's `Packing`, end to end, up to the last one that is in a zip.
-        tars: The paths of the tars directly inside a listed folder, and `zips` of the zips.
-        others: How many files are neither images nor sidecars, and `examples` some of them.
+        tars: The paths of the tars directly inside a listed folder.
+        zips: The same for zips.
+        others: How many files are neither images nor sidecars.
+        examples: The names of the first few of those.
         unread: The scope and name of the first such files, and of the first with each ending.
     """
 
@@ -113,9 +123,9 @@ class Listing:
             digest.update(part)
         return digest.hexdigest()
 
-    def add_archives(self, archives: Sequence[tuple[SourceFile, str, str]]) -> None:
-        """List some tars or zips, each given with its members' prefix and its stem."""
-        total = sum(file.stamp.size for file, _, _ in archives)
+    def add_archives(self, archives: Sequence[Archive]) -> None:
+        """List the members of some tars or zips."""
+        total = sum(each.file.stamp.size for each in archives)
         with progress("Indexing", total) as advance:
             for number, (file, prefix, stem) in enumerate(archives):
                 scope, size = Scope(number, prefix, stem), file.stamp.size
@@ -206,7 +216,7 @@ class Listing:
                 for name, status in self._walk(root, each, ()):
                     stamp = Stamp.of(status)
                     newest = stamp if stamp.ctime_ns > newest.ctime_ns else newest
-                    self._add(self._kind(name) or IMAGE, 0, name, fingerprint(stamp), stamp.size)
+                    self._add(self._kind(name) or IMAGE, 0, name, stamp_code(stamp), stamp.size)
                     advance(1)
         newest.settle()
 
@@ -293,6 +303,6 @@ class Listing:
                 self._unread_endings.add(ending)
 
 
-def fingerprint(stamp: Stamp) -> int:
+def stamp_code(stamp: Stamp) -> int:
     """A stamp in 63 bits."""
     return xxhash.xxh3_64_intdigest(b"%d %d %d %d" % stamp) >> 1

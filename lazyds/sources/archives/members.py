@@ -15,7 +15,7 @@ from lazyds.fetch.in_place import SourceFile
 from lazyds.model.column import Array
 from lazyds.model.runs import Rows, group_by, offsets_of
 from lazyds.progress import printable
-from lazyds.sources.archives.listing import Listing, fingerprint
+from lazyds.sources.archives.listing import Archive, Listing, stamp_code
 from lazyds.sources.archives.tar import member_text
 from lazyds.sources.archives.zip_reading import peek_members, read_members, refuse_unreadable
 from lazyds.sources.saved_index import SavedIndex
@@ -95,14 +95,14 @@ class MemberIndex(SavedIndex):
         """Raise `BadMemberError` for a member that is known to be unreadable. It reads none."""
         if len(self["packings"]):
             zipped = members[self._zipped[self["scopes"][members]]]
-            describe = partial(self._describe, zipped)
-            refuse_unreadable(self["packings"][zipped], self["sizes"][zipped], describe)
+            name_of = partial(self._described_row, zipped)
+            refuse_unreadable(self["packings"][zipped], self["sizes"][zipped], name_of)
 
     @cached_property
     def _zipped(self) -> Array:
         return np.array(self.facts["zipped"], bool)
 
-    def _describe(self, members: Rows, row: int) -> str:
+    def _described_row(self, members: Rows, row: int) -> str:
         return self.described(members[row : row + 1])[0]
 
     def fill(
@@ -144,10 +144,10 @@ class MemberIndex(SavedIndex):
             file.read_into((place + skip, view[a:b]) for a, b, skip, place in pieces.tolist())
             return
         packings, sizes = self["packings"][members], self["sizes"][members]
-        describe = partial(self._describe, members)
-        refuse_unreadable(packings, sizes, describe)
+        name_of = partial(self._described_row, members)
+        refuse_unreadable(packings, sizes, name_of)
         reads = np.column_stack([pieces, sizes, packings])
-        (peek_members if peek else read_members)(file, file.stamp.size, view, reads, describe)
+        (peek_members if peek else read_members)(file, file.stamp.size, view, reads, name_of)
 
     def _archive(self, scope: int) -> SourceFile:
         if (number := self.facts["scopes"][scope][0]) in self._remote:
@@ -155,7 +155,7 @@ class MemberIndex(SavedIndex):
         path, label, stamp = self.facts["files"][number]
         return LocalFile(path, label, Stamp(*stamp))
 
-    def each(self, members: Rows) -> Iterator[memoryview]:
+    def read_each(self, members: Rows) -> Iterator[memoryview]:
         """Each member's bytes. They are read a few megabytes at a time."""
         self.check(members)
         sizes = self["sizes"][members]
@@ -168,12 +168,12 @@ class MemberIndex(SavedIndex):
 
     def read_named(self, members: Rows) -> Iterator[tuple[memoryview, str]]:
         """Each member's bytes, and what a message calls it."""
-        return zip(self.each(members), self.described(members), strict=True)
+        return zip(self.read_each(members), self.described(members), strict=True)
 
 
-def state_of(archives: Sequence[tuple[SourceFile, str, str]]) -> object:
-    """What an index of these archives, each with its prefix and stem, is good for."""
-    return [[*_saved(file), prefix] for file, prefix, _ in archives]
+def archives_key(archives: Sequence[Archive]) -> object:
+    """These archives as part of an index's key. It changes when one changes or moves."""
+    return [[*_saved(each.file), each.prefix] for each in archives]
 
 
 def _saved(file: SourceFile) -> list[object]:
@@ -199,7 +199,7 @@ def open_loose(root: str, name: bytes, expected: int) -> Iterator[FileIO]:
         try:
             yield file
         finally:
-            if fingerprint(Stamp.of(os.fstat(file.fileno()))) != expected:
+            if stamp_code(Stamp.of(os.fstat(file.fileno()))) != expected:
                 raise SourceError(
                     f"{printable(path)} has changed since lazyds listed it, so old and new data "
                     "could mix. Open the folder again."

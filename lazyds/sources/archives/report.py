@@ -10,7 +10,10 @@ from lazyds.sources.wording import counted, some
 
 _LEFT_OUT = {
     "link": "links whose data is not there. Mend them, or make the tar with `tar --dereference`",
-    "archive": "archives that lie among the images. Name them themselves, unpacked if nested",
+    "archive": (
+        "archives that lie among the images. To read them, give them as the path. Extract a "
+        "nested one first"
+    ),
     "format": "images in a format that lazyds does not read. Convert them to JPEG or PNG",
     "loose": "they lie outside the class folders or the tars. Move them inside",
 }

@@ -8,16 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from lazyds.fetch.in_place import SourceFile
 from lazyds.fetch.workspace import Workspace
-from lazyds.sources.archives.listing import Listing, MemberFilter, Scope
-from lazyds.sources.archives.members import state_of
+from lazyds.sources.archives.listing import Archive, Listing, MemberFilter, Scope
+from lazyds.sources.archives.members import archives_key
 from lazyds.sources.archives.report import Report
 from lazyds.sources.saved_index import SavedIndex
 
 # Raise this when what a stage holds changes, so that old ones are not read.
 VERSION = 1
-Archive = tuple[SourceFile, str, str]
 
 
 def list_archives(workspace: Workspace, listing: Listing, archives: Sequence[Archive]) -> None:
@@ -25,10 +23,10 @@ def list_archives(workspace: Workspace, listing: Listing, archives: Sequence[Arc
     if not workspace.per_file:
         listing.add_archives(archives)
         return
-    for number, (file, prefix, stem) in enumerate(archives):
-        key = ["listing", VERSION, state_of([(file, prefix, stem)]), stem, listing.wanted]
-        save = partial(_save, listing.wanted, (file, prefix, stem))
-        name = file.label.rpartition("/")[2]
+    for number, archive in enumerate(archives):
+        key = ["listing", VERSION, archives_key([archive]), archive.stem, listing.wanted]
+        save = partial(_save, listing.wanted, archive)
+        name = archive.file.label.rpartition("/")[2]
         _add(listing, number, SavedIndex.made(workspace, "index", name, key, save))
 
 

@@ -42,7 +42,7 @@ def members(file: BinaryIO, start: int, stop: int, label: str) -> Iterator[tuple
                 # Few archives have hard links, so the rest are spared the memory.
                 before = itertools.islice(_entries(file, start, stop, label), count)
                 earlier = {each[1]: each[3:] for each in before if each[0] in _REGULAR}
-            offset, size = earlier.get(tidy(link), (NO_DATA, 0))
+            offset, size = earlier.get(normal_name(link), (NO_DATA, 0))
         elif kind == _SYMBOLIC_LINK:
             offset = NO_DATA
         elif kind not in _REGULAR:
@@ -85,7 +85,7 @@ def _entries(
             member = member_text(extended.get(b"path", name))
             raise _damaged(label, f"it is cut short at byte {stop}, inside {printable(member)}")
         if kind not in _EXTENSIONS:
-            name = tidy(extended.get(b"path") or name)
+            name = normal_name(extended.get(b"path") or name)
             if len(name) > MAX_NAME_BYTES or kind in _PIECEWISE or b"sparse" in extended:
                 raise _unsupported(label, at, name)
             link = b""
@@ -101,7 +101,7 @@ def member_text(name: bytes) -> str:
     return name.decode(errors="backslashreplace")
 
 
-def tidy(name: bytes) -> bytes:
+def normal_name(name: bytes) -> bytes:
     """A member's name without `./`, `//` or a leading slash."""
     if b"./" in name or b"//" in name:
         name = posixpath.normpath(name)

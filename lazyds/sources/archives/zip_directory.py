@@ -13,7 +13,7 @@ from typing import BinaryIO, NamedTuple
 
 from lazyds.errors import SourceError
 from lazyds.progress import printable
-from lazyds.sources.archives.tar import MAX_NAME_BYTES, NO_DATA, member_text, tidy
+from lazyds.sources.archives.tar import MAX_NAME_BYTES, NO_DATA, member_text, normal_name
 
 # A member's own header, the end of a zip without members, and the first part of a split one.
 ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06", b"PK\x07\x08")
@@ -123,7 +123,7 @@ def _entries(
         # Windows PowerShell writes backslashes, though the format forbids them.
         name = name.replace(b"\\", b"/")
         yield (
-            b"" if name.endswith(b"/") else tidy(name),
+            b"" if name.endswith(b"/") else normal_name(name),
             trailer,
             -1 if stat.S_ISLNK(mode) else size,
             (header, packed, ENCRYPTED if flags & _IS_ENCRYPTED else method, crc),

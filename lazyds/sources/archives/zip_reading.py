@@ -29,7 +29,7 @@ class BadMemberError(SourceError):
     """One member of a zip cannot be read. The others may be sound."""
 
 
-def refuse_unreadable(packings: Rows, sizes: Rows, describe: Callable[[int], str]) -> None:
+def refuse_unreadable(packings: Rows, sizes: Rows, name_of: Callable[[int], str]) -> None:
     """Raise for the first member that the directory alone shows to be unreadable."""
     _, packed_sizes, methods, _ = packings.T
     limit = chosen_limit() or GRACE_BYTES
@@ -54,11 +54,11 @@ def refuse_unreadable(packings: Rows, sizes: Rows, describe: Callable[[int], str
             f"is compressed with {_METHODS.get(method, f'method {method}')}, and lazyds reads only "
             "stored and deflated members. Extract the zip, and name the folder"
         )
-    raise BadMemberError(f"{printable(describe(row))} {finding}.")
+    raise BadMemberError(f"{printable(name_of(row))} {finding}.")
 
 
 def read_members(
-    file: RangeReader, end: int, out: memoryview, reads: Rows, describe: Callable[[int], str]
+    file: RangeReader, end: int, out: memoryview, reads: Rows, name_of: Callable[[int], str]
 ) -> None:
     """Fill `out` from a zip of `end` bytes. A part of a member is checked by reading the whole.
 
@@ -74,11 +74,11 @@ def read_members(
     again[:, _OFFSET] = offsets
     bad = np.flatnonzero(hopeless) if hopeless.any() else _read_all(file, out, again)
     if len(bad):
-        raise _damaged(describe(int(failed[bad[0]])))
+        raise _damaged(name_of(int(failed[bad[0]])))
 
 
 def peek_members(
-    file: RangeReader, end: int, out: memoryview, reads: Rows, describe: Callable[[int], str]
+    file: RangeReader, end: int, out: memoryview, reads: Rows, name_of: Callable[[int], str]
 ) -> None:
     """`read_members` for the first bytes of each member, without the rest and so unchecked."""
     begins, ends, _, _, _, _, packed_sizes, methods, _ = reads.T
@@ -91,7 +91,7 @@ def peek_members(
         if len(head) == stop - begin:
             out[begin:stop] = head
         else:
-            read_members(file, end, out, reads[row : row + 1], lambda _: describe(row))  # noqa: B023
+            read_members(file, end, out, reads[row : row + 1], lambda _: name_of(row))  # noqa: B023
 
 
 def _true_offsets(file: RangeReader, reads: Rows) -> Rows:
@@ -123,7 +123,7 @@ def _read_all(file: RangeReader, out: memoryview, reads: Rows) -> Rows:
 
 
 def _inflated(data: memoryview, size: int) -> memoryview:
-    """It stops one byte past the stated size, so a member that lies about that costs nothing."""
+    """A member's content. It stops one byte past `size`, so a false size wastes no memory."""
     try:
         return memoryview(zlib_ng.decompressobj(-zlib_ng.MAX_WBITS).decompress(data, size + 1))
     except zlib_ng.error:  # type: ignore[misc]  # Its stubs do not make this an exception.

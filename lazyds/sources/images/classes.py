@@ -95,9 +95,9 @@ def load_class_map(
 
 
 def fit_class_map(class_map: dict[str, int], classes: Collection[str]) -> dict[str, int]:
-    """A map whose names turn out to be the lines of a table, by the column that has the classes.
+    """A class map as it is, or read again as a table if its names turn out to be whole rows.
 
-    Only the classes can tell: "n01440764 tench" is a row, and "tiger shark" is a name.
+    Only the images' classes can tell: "n01440764 tench" is a row, and "tiger shark" is a name.
     """
     wanted = set(map(comparable, classes))
     if not wanted.isdisjoint(map(comparable, class_map)):
@@ -187,8 +187,8 @@ def _numbered(names: Sequence[object], label: str, report: Report) -> dict[objec
     for number, name in enumerate(names):
         if not _is_name(name):
             raise SourceError(
-                f"Entry {number} of {label} is {_shown(name)}, and no name. Give a "
-                "list of names, or a mapping from name to number."
+                f"Entry {number} of {label} is {_shown(name)}, which is not a name. "
+                "Give a list of names, or a mapping from name to number."
             )
         if name in found:
             repeated.append(str(name))

@@ -151,7 +151,7 @@ class ImageFileColumn(_SampleColumn, RunColumn):
 
     def _check(self, out: Array, at: Rows, members: Rows, lengths: Rows) -> None:
         whole = (lengths == self.index["sizes"][members]).tolist()
-        rest = self.index.each(members[np.logical_not(whole)])
+        rest = self.index.read_each(members[np.logical_not(whole)])
         spans = zip(at.tolist(), (at + lengths).tolist(), whole, strict=True)
         for name, (begin, end, is_whole) in zip(self.index.described(members), spans, strict=True):
             check_image(out.data[begin:end] if is_whole else next(rest), name=name)

@@ -16,8 +16,8 @@ from lazyds.fetch.locate import natural_order
 from lazyds.fetch.workspace import Workspace
 from lazyds.model.runs import Rows
 from lazyds.sources.archives.inputs import Archives, Folder
-from lazyds.sources.archives.listing import IMAGE, Listing
-from lazyds.sources.archives.members import MemberIndex, state_of
+from lazyds.sources.archives.listing import IMAGE, Archive, Listing
+from lazyds.sources.archives.members import MemberIndex, archives_key
 from lazyds.sources.archives.saved_listing import list_archives
 from lazyds.sources.archives.sorting import sort_key
 from lazyds.sources.archives.tar import member_text
@@ -34,7 +34,7 @@ def open_index(
 ) -> MemberIndex:
     """The index of what `inputs` holds now."""
     listing = inputs.listing
-    archives: list[tuple[SourceFile, str, str]] = []
+    archives: list[Archive] = []
     if isinstance(inputs, Folder):
         state: object = [inputs.state(), listing.report.left_out]
     elif labelling == "torchvision":
@@ -44,10 +44,10 @@ def open_index(
         )
     else:
         archives = inputs.fetch(workspace)
-        state = state_of(archives)
+        state = archives_key(archives)
 
     key = digest_json([VERSION, state, listing.wanted, labelling])
-    files = [file for file, _, _ in archives]
+    files = [each.file for each in archives]
 
     def save(index: MemberIndex) -> None:
         if archives:

@@ -154,7 +154,7 @@ def _split(lines: Sequence[str], separator: str) -> list[list[str]]:
 
 
 def _layout(lines: Sequence[str], finder: NameFinder, label: str) -> tuple[str, int] | None:
-    """The separator that lays image names bare, and the column that holds them."""
+    """The separator that gives the most cells that name images, and the column of those."""
     probed = [*lines[:10], *lines[10 :: 1 + len(lines) // _PROBED_LINES]]
     tables = {each: [row for row in _split(probed, each) if len(row) > 1] for each in "\t;,| "}
     separator = max(tables, key=lambda by: sum(any(map(finder.has, row)) for row in tables[by]))

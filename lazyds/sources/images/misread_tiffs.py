@@ -41,7 +41,7 @@ def _any_refused(index: MemberIndex, names: set[str]) -> bool:
     for start in range(0, len(order), _BATCH):
         members = order[start : start + _BATCH]
         is_probed = np.array([name in names for name in index.names(members)])
-        for data in index.each(members[is_probed]):
+        for data in index.read_each(members[is_probed]):
             try:
                 check_tiff(io.BytesIO(data))
             except ValueError:

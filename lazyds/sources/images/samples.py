@@ -21,7 +21,7 @@ from lazyds.sources.images.classes import fit_class_map
 from lazyds.sources.images.labels import Labels, classes_from
 from lazyds.sources.images.saved_survey import classes_apart, survey_apart
 from lazyds.sources.images.sidecars import readable_texts, texts_of
-from lazyds.sources.images.survey import DecodeOptions, survey
+from lazyds.sources.images.survey import DecodeOptions, survey_images
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.sources.tables.names import comparable
 from lazyds.sources.tables.numbers import NUMBER, whole_number
@@ -93,7 +93,7 @@ def save_samples(
     if workspace.per_file and decoding.surveyed:
         sizes, shrunk, bad, folders = survey_apart(workspace, index, rows, captions, decoding)
     else:
-        sizes, shrunk, bad = survey(index, rows, captions, decoding, stage.folder)
+        sizes, shrunk, bad = survey_images(index, rows, captions, decoding, stage.folder)
     keep[list(bad)] = False
     _report_skipped(index, {**skipped, **bad}, report, none_left=not keep.any())
     for kind in set(arrays) & {"txt", "json"}:

@@ -10,7 +10,7 @@ from lazyds.model.runs import Rows
 from lazyds.sources.archives.division import read_apart, saved_apart
 from lazyds.sources.archives.members import MemberIndex
 from lazyds.sources.images.sidecars import readable_texts, texts_of
-from lazyds.sources.images.survey import OFFSET_BITS, DecodeOptions, survey
+from lazyds.sources.images.survey import OFFSET_BITS, DecodeOptions, survey_images
 from lazyds.sources.saved_index import SavedIndex
 
 
@@ -30,13 +30,13 @@ def survey_apart(
     captions: Sequence[Rows],
     decoding: DecodeOptions,
 ) -> tuple[Rows, Rows | None, dict[int, str], list[str]]:
-    """What `survey` gives, and the folders of the files of shrunk images.
+    """What `survey_images` gives, and the folders of the files of shrunk images.
 
     The bits of an offset above `OFFSET_BITS` say which of those it is in.
     """
 
     def save(at: Rows, saved: SavedIndex) -> None:
-        sizes, shrunk, bad = survey(index, own := rows[at], captions, decoding, saved.folder)
+        sizes, shrunk, bad = survey_images(index, own := rows[at], captions, decoding, saved.folder)
         reasons = [(int(np.searchsorted(own, row)), why) for row, why in bad.items()]
         offsets = np.full(len(own), -1) if shrunk is None else shrunk[own]
         saved.save(reasons, sizes=sizes[own], offsets=offsets)

@@ -69,10 +69,10 @@ def _report_shared(listing: Listing, found: Rows) -> None:
 
 
 def texts_of(index: MemberIndex, members: Rows) -> list[str]:
-    """What some sidecars say. A member of -1 says nothing."""
+    """The text of some sidecars. A member of -1 gives empty text."""
     texts = [""] * len(members)
     present = np.flatnonzero(members >= 0)
-    for row, data in zip(present.tolist(), index.each(members[present]), strict=True):
+    for row, data in zip(present.tolist(), index.read_each(members[present]), strict=True):
         try:
             texts[row] = str(data, "utf-8-sig")
         except UnicodeDecodeError as error:
@@ -84,7 +84,7 @@ def texts_of(index: MemberIndex, members: Rows) -> list[str]:
 
 
 def readable_texts(index: MemberIndex, members: Rows) -> list[str]:
-    """`texts_of`, but a sidecar that is damaged or no text says nothing."""
+    """Like `texts_of`, but a sidecar that is damaged, or is not text, gives empty text."""
     try:
         return texts_of(index, members)
     except (BadMemberError, BadSidecarError):

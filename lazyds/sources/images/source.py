@@ -16,7 +16,7 @@ from lazyds.model.column import SliceView
 from lazyds.model.table import SAMPLE, Field, Ragged, Table
 from lazyds.progress import printable
 from lazyds.source_protocol import Division, Identity, Review
-from lazyds.sources.archives.division import packed, parts_of
+from lazyds.sources.archives.division import parts_of, require_archives
 from lazyds.sources.archives.inputs import Archives, Folder, locate
 from lazyds.sources.archives.listing import SUFFIXES, MemberFilter
 from lazyds.sources.archives.members import MemberIndex
@@ -54,7 +54,7 @@ _CHOICES = {
     "on_error": ("raise", "skip"),
     "mode": tuple(CHANNELS),
     "labelling": ("timm", "torchvision", "path", None),
-    # Any text is true, "False" too.
+    # Checked, since the text "False" would count as true.
     "exif_orientation": (False, True),
     "sidecars": (False, True),
 }
@@ -65,7 +65,8 @@ _MOST = {"size": int(MAX_PIXELS**0.5), "max_side": 65_500, "quality": 100}
 class Images:
     """Images in a folder, in tars or zips, in a tar of tars, or in WebDataset shards.
 
-    It gives `image`, `name`, and where there are classes `label` and `attrs["class_to_index"]`.
+    It gives the variables `image` and `name`. If the images have classes, it also gives `label`
+    and `attrs["class_to_index"]`.
 
     Attributes:
         path: A path, a URL, a glob or a list of them.
@@ -77,17 +78,18 @@ class Images:
         labels: The class of each image: a mapping from its name, a list in sample order, or a
             text, CSV or JSON file.
         checksum: `"algorithm:hexdigest"` of the archive, or a mapping from file name to that.
-        unpacked_checksum: The same, of what a compressed archive unpacks to.
+        unpacked_checksum: The same for the content of a compressed archive.
         on_error: `"skip"` leaves out images that do not decode or have no label, and lists them
             in `attrs["skipped"]`. The first opening then checks every image.
-        mode: The colours that images are converted to.
+        mode: The Pillow mode that images are converted to. `"L"` is grey.
         exif_orientation: Turn photographs upright as their EXIF data says.
-        labelling: Whose rules make classes and an order of folder names. `"path"` makes a
-            class of each folder's whole path, and `None` makes no classes.
+        labelling: How folders become classes. `"timm"` takes the folder that an image is directly
+            in, and `"torchvision"` the top folder. Each also orders the images as that library
+            does. `"path"` takes the folder's whole path, and `None` makes no classes.
         suffixes: The endings of the files that are images. By default, all the usual ones.
         sidecars: Read the `.cls`, `.txt` and `.json` files that are named after images.
-        max_side: Without `size`, shrink and encode again each image whose longer side is above
-            this. The first opening does that.
+        max_side: Shrink each image whose longer side is above this, and encode it again. That is
+            done once, at the first opening. It cannot be combined with `size`.
         quality: The JPEG quality of shrunk images.
 
     Examples:
@@ -160,7 +162,7 @@ class Images:
         return self._table(*self._open(workspace))
 
     def _divide(self, workspace: Workspace) -> Division:
-        inputs = packed(self._locate(workspace))
+        inputs = require_archives(self._locate(workspace))
         index, samples, attrs = self._open(workspace)
         texts = [kind for kind in index.facts["sidecars"] if kind != "cls"]
         members = [samples[name] for name in ("members", *texts)]

@@ -36,7 +36,7 @@ class DecodeOptions:
         return self.skip or self.max_side is not None
 
 
-def survey(
+def survey_images(
     index: MemberIndex, rows: Rows, captions: Sequence[Rows], decoding: DecodeOptions, folder: Path
 ) -> tuple[Rows, Rows | None, dict[int, str]]:
     """Look at some of the index's images, given by their places in its order.

@@ -23,10 +23,13 @@ _MOST_COLUMNS = 8
 _SIDEWAYS = (Transpose.ROTATE_90, Transpose.ROTATE_270, Transpose.TRANSPOSE, Transpose.TRANSVERSE)
 
 
-def checked_masks(
+def decode_aligned_masks(
     index: MemberIndex, masks: Rows, images: Sequence[Rows], exif_orientation: bool | None
 ) -> Iterator[Array]:
-    """Each mask's ids. `images` has the members of the fields whose size it must have."""
+    """Each mask's ids, or an error if it does not lie over its image.
+
+    `images` has the members of each field that could be that image.
+    """
     files = [index.read_named(members) for members in (masks, *images)]
     for (data, name), *pictures in zip(*files, strict=True):
         mask = decode_mask(data, name=name, exif_orientation=bool(exif_orientation))
@@ -68,13 +71,13 @@ def probe_orientation(index: MemberIndex, masks: Rows, images: Sequence[Rows]) -
         with suppress(BadImageError, BadMemberError):
             files = (file for members in own for file in index.read_named(members))
             if any(size_and_turn(data)[1] is not None for data, _ in files):
-                next(checked_masks(index, masks[row : row + 1], own, None))
+                next(decode_aligned_masks(index, masks[row : row + 1], own, None))
 
 
 def pixel_axis(index: MemberIndex, picture: Rows, shape: Sequence[int]) -> int | None:
-    """Where an array of `shape` has y and then x, if it has this image's or mask's proportions."""
+    """The y axis of an array whose y and x have the proportions of this image or mask, if any."""
     with suppress(BadImageError, BadMemberError):
-        (data,) = index.each(picture)
+        (data,) = index.read_each(picture)
         width, height = decode_mask(data).shape[::-1] if is_npy(data) else size_and_turn(data)[0]
         sides = list(enumerate(itertools.pairwise(shape)))[::-1]
         equal = [axis for axis, each in sides if each in ((height, width), (width, height))]

@@ -11,7 +11,7 @@ from lazyds.imaging.masks import square_mask
 from lazyds.imaging.pictures import square
 from lazyds.model.column import SLAB_BYTES, TEXT, Array, Column, RunColumn
 from lazyds.model.runs import Rows, cut_runs, offsets_of
-from lazyds.sources.samples.alignment import checked_masks
+from lazyds.sources.samples.alignment import decode_aligned_masks
 from lazyds.sources.samples.contents import decode_array, decode_text
 from lazyds.sources.samples.files import FieldFiles
 from lazyds.sources.samples.kinds import FieldKind
@@ -45,7 +45,7 @@ class TextFileColumn(_FieldColumn):
         return math.ceil(float(sizes.mean()))
 
     def take(self, rows: Rows) -> Array:
-        return np.array([decode_text(*file) for file in self.files.each(rows)], TEXT)
+        return np.array([decode_text(*file) for file in self.files.read_named(rows)], TEXT)
 
 
 class SquareImageColumn(_FieldColumn):
@@ -59,7 +59,7 @@ class SquareImageColumn(_FieldColumn):
     def take(self, rows: Rows) -> Array:
         out = self.empty(len(rows))
         upright = bool(self.files.exif_orientation)
-        for planes, (data, name) in zip(out, self.files.each(rows), strict=True):
+        for planes, (data, name) in zip(out, self.files.read_named(rows), strict=True):
             image = square(decode_image(data, exif_orientation=upright, name=name), self.shape[-1])
             planes[...] = np.asarray(image).transpose(2, 0, 1)
         return out
@@ -78,14 +78,14 @@ class SquareMaskColumn(_FieldColumn):
 
     def take(self, rows: Rows) -> Array:
         out = self.empty(len(rows))
-        for ids, mask in zip(out, _checked_masks(self.files, self.images, rows), strict=True):
+        for ids, mask in zip(out, _decode_masks(self.files, self.images, rows), strict=True):
             np.copyto(ids, square_mask(mask, self.shape[-1]), "safe")
         return out
 
 
-def _checked_masks(masks: FieldFiles, images: Sequence[FieldFiles], rows: Rows) -> Iterator[Array]:
+def _decode_masks(masks: FieldFiles, images: Sequence[FieldFiles], rows: Rows) -> Iterator[Array]:
     members = [each.members[rows] for each in images]
-    return checked_masks(masks.index, masks.members[rows], members, masks.exif_orientation)
+    return decode_aligned_masks(masks.index, masks.members[rows], members, masks.exif_orientation)
 
 
 class FileBytesColumn(_FieldColumn, RunColumn):
@@ -125,10 +125,10 @@ class FileBytesColumn(_FieldColumn, RunColumn):
 
     def _check(self, rows: Rows) -> None:
         if self.unchecked == "image":
-            for data, name in self.files.each(rows):
+            for data, name in self.files.read_named(rows):
                 check_image(data, name=name)
         elif self.unchecked == "mask":
-            for _ in _checked_masks(self.files, self.images, rows):
+            for _ in _decode_masks(self.files, self.images, rows):
                 pass
 
 
@@ -141,7 +141,7 @@ class ArrayFileColumn(_FieldColumn):
 
     def take(self, rows: Rows) -> Array:
         out = self.empty(len(rows))
-        for at, file in enumerate(self.files.each(rows)):
+        for at, file in enumerate(self.files.read_named(rows)):
             values = decode_array(*file)
             out[at : at + 1] = values.reshape(1, *self.shape[1:])
         return out
@@ -162,7 +162,7 @@ class RaggedArrayFileColumn(_FieldColumn, RunColumn):
         out = self.empty(int(edges[-1]))
         # Neighbouring pieces of one file, as a `take` of its rows makes, share one decoding.
         is_new = np.diff(rows, prepend=-1) != 0
-        arrays = (decode_array(*file) for file in self.files.each(rows[is_new]))
+        arrays = (decode_array(*file) for file in self.files.read_named(rows[is_new]))
         pieces = np.column_stack([is_new, edges[:-1], within, lengths]).tolist()
         for new, at, skip, length in pieces:
             if new:

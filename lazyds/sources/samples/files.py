@@ -33,7 +33,7 @@ class FieldFiles:
         found: bool | None = self.samples.facts["exif_orientation"]
         return found
 
-    def each(self, rows: Rows) -> Iterator[tuple[memoryview, str]]:
+    def read_named(self, rows: Rows) -> Iterator[tuple[memoryview, str]]:
         return self.index.read_named(self.members[rows])
 
     def release(self) -> None:

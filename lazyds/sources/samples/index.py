@@ -5,7 +5,7 @@ from dataclasses import asdict
 from lazyds.digests import digest_json
 from lazyds.fetch.workspace import Workspace
 from lazyds.sources.archives.inputs import Archives, Folder
-from lazyds.sources.archives.members import MemberIndex, state_of
+from lazyds.sources.archives.members import MemberIndex, archives_key
 from lazyds.sources.archives.saved_listing import list_archives
 
 # Raise this when what a stage holds changes, so that old ones are not read.
@@ -19,9 +19,9 @@ def open_members(workspace: Workspace, inputs: Archives | Folder) -> MemberIndex
     if isinstance(inputs, Folder):
         state: object = [inputs.state(), listing.report.left_out, listing.examples]
     else:
-        state = state_of(archives)
+        state = archives_key(archives)
     key = digest_json(["Samples", VERSION, state, listing.wanted])
-    files = [file for file, _, _ in archives]
+    files = [each.file for each in archives]
 
     def save(index: MemberIndex) -> None:
         if archives:

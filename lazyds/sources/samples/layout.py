@@ -25,7 +25,7 @@ from lazyds.sources.samples.grouping import group_members, incomplete_rows
 from lazyds.sources.samples.kinds import FieldKind, kind_by_suffix
 from lazyds.sources.samples.patterns import FieldPatterns
 from lazyds.sources.samples.saved_survey import findings_apart
-from lazyds.sources.samples.survey import Survey, images_of_masks
+from lazyds.sources.samples.survey import SampleSurvey, images_of_masks
 from lazyds.sources.saved_index import SavedIndex
 from lazyds.sources.wording import counted, some
 
@@ -56,7 +56,7 @@ def save_layout(
         _check_sizable(kinds)
     incomplete = incomplete_rows(index, groups, patterns, skip=options.skip_missing)
     rows = np.delete(np.arange(len(groups.names)), incomplete)
-    survey = Survey(
+    survey = SampleSurvey(
         index,
         groups.members[rows],
         kinds,

@@ -11,10 +11,10 @@ from lazyds.model.runs import Rows
 from lazyds.sources.archives.division import read_apart
 from lazyds.sources.archives.zip_reading import BadMemberError
 from lazyds.sources.samples.contents import ArrayForm
-from lazyds.sources.samples.survey import Survey
+from lazyds.sources.samples.survey import SampleSurvey
 
 
-def findings_apart(workspace: Workspace, survey: Survey) -> list[list[Any]]:
+def findings_apart(workspace: Workspace, survey: SampleSurvey) -> list[list[Any]]:
     """Each field's `findings`. Only the archives that were not surveyed before are read."""
     numbers = range(len(survey.kinds))
 

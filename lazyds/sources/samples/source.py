@@ -14,7 +14,7 @@ from lazyds.imaging.fields import layout_of
 from lazyds.imaging.mask_fields import marked_pixel_dims
 from lazyds.model.table import SAMPLE, Table
 from lazyds.source_protocol import Division, Identity, Review
-from lazyds.sources.archives.division import packed, parts_of
+from lazyds.sources.archives.division import parts_of, require_archives
 from lazyds.sources.archives.inputs import Archives, Folder, locate
 from lazyds.sources.archives.listing import MemberFilter
 from lazyds.sources.archives.members import MemberIndex
@@ -24,7 +24,7 @@ from lazyds.sources.samples.index import open_members
 from lazyds.sources.samples.kinds import FIELD_KINDS, FieldKind, mask_doubt, unmoved_doubt
 from lazyds.sources.samples.layout import LayoutOptions, save_layout
 from lazyds.sources.samples.patterns import FieldPatterns
-from lazyds.sources.samples.table import table_of
+from lazyds.sources.samples.table import table_from_layout
 from lazyds.sources.saved_index import SavedIndex
 
 
@@ -40,15 +40,16 @@ class Samples:
         fields: Each variable's pattern, such as `"masks/*.png"`. Files whose `*` parts are equal
             make one sample. A `*` may span folders.
         kinds: What some fields hold: `"image"`, `"mask"`, `"array"`, `"int"`, `"text"` or
-            `"bytes"`. The others go by their suffix.
+            `"bytes"`. For the other fields, the files' suffix decides.
         size: Crop images and masks to their centre square, and resize that to this side. Without
             it, they hold each file's bytes, which the adapters decode.
         exif_orientation: Whether to turn photographs upright as their EXIF data says. By default
-            they stay as stored, and one whose mask would also fit it upright is an error.
+            they stay as stored. If a photograph asks to be turned, and its mask would fit it when
+            turned, you get an error that asks you to choose.
         on_missing: `"skip"` leaves out samples that lack a field, and lists them in
             `attrs["skipped"]`.
-        on_error: `"skip"` does so for samples with a file that does not decode, or a mask that is
-            not the size of its image. The first opening then checks every file.
+        on_error: `"skip"` leaves out and lists samples with a file that does not decode, or with
+            a mask that is not the size of its image. The first opening then checks every file.
         checksum: `"algorithm:hexdigest"` of the archive, or a mapping from file name to that.
 
     Examples:
@@ -108,7 +109,7 @@ class Samples:
         return self._open(workspace)[0]
 
     def _divide(self, workspace: Workspace) -> Division:
-        inputs = packed(self._locate(workspace))
+        inputs = require_archives(self._locate(workspace))
         table, index, samples = self._open(workspace)
         members = [samples[f"members_{number}"] for number in range(len(self.fields))]
         parts, owners = parts_of(workspace, inputs, index, members, samples.facts["fields"])
@@ -130,7 +131,11 @@ class Samples:
         samples = SavedIndex.made(workspace, "samples", inputs.name, key, save)
         for stage in (index, samples):
             inputs.report.add(Report(**stage.facts["report"]))
-        return table_of(index, samples, self.size, inputs.report.tell(inputs.label)), index, samples
+        return (
+            table_from_layout(index, samples, self.size, inputs.report.tell(inputs.label)),
+            index,
+            samples,
+        )
 
     def _review(self, table: Table, workspace: Workspace) -> Review:
         untold = [name for name in self.fields if name not in (self.kinds or {})]

@@ -13,7 +13,7 @@ from lazyds.progress import progress
 from lazyds.sources.archives.members import MemberIndex
 from lazyds.sources.archives.zip_reading import BadMemberError
 from lazyds.sources.samples import contents
-from lazyds.sources.samples.alignment import checked_masks
+from lazyds.sources.samples.alignment import decode_aligned_masks
 from lazyds.sources.samples.contents import ArrayForm
 from lazyds.sources.samples.kinds import FieldKind
 from lazyds.threads import read_ahead, usable_cores
@@ -29,7 +29,7 @@ def images_of_masks(kinds: Mapping[str, FieldKind]) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Survey:
+class SampleSurvey:
     """A pass over the files of some samples.
 
     Attributes:
@@ -89,7 +89,7 @@ class Survey:
                 yield contents.mask_dtype(data, name)
         elif kind == "mask":
             images = [samples[:, each] for each in images_of_masks(self.kinds)]
-            masks = checked_masks(self.index, members, images, self.exif_orientation)
+            masks = decode_aligned_masks(self.index, members, images, self.exif_orientation)
             yield from (mask.dtype for mask in masks)
         else:
             yield from (_finding(kind, *file) for file in self.index.read_named(members))
@@ -107,7 +107,7 @@ class Survey:
         for at, name in enumerate(self.index.described(members)):
             begin, end, size = spans[at]
             if not is_enough(data := heads.data[begin:end]):
-                (data,) = self.index.each(members[at : at + 1])
+                (data,) = self.index.read_each(members[at : at + 1])
             yield data, size, name
 
 

@@ -16,7 +16,7 @@ from lazyds.sources.samples.survey import images_of_masks
 from lazyds.sources.saved_index import SavedIndex
 
 
-def table_of(
+def table_from_layout(
     index: MemberIndex, samples: SavedIndex, size: int | None, attrs: dict[str, Any]
 ) -> Table:
     """The variables of a saved layout."""
