@@ -104,7 +104,7 @@ def test_train_and_validation_share_a_map(tmp_path):
         ("map.json", '{"owl": 0, "owl": 1}', "two values"),
         ("map.json", '{"owl": 0.5}', "whole numbers"),
         ("map.json", '{"owl": "bird"}', "Give such a dict"),
-        ("map.json", '[["owl", 0]]', "no name"),
+        ("map.json", '[["owl", 0]]', "not a name"),
         ("map.pkl", pickle.dumps(MAP)[:-5], "not a whole pickle"),
     ],
     ids=lambda value: str(value)[:12],

@@ -85,7 +85,10 @@ def test_a_class_map_as_in_timm(tmp_path, tree, in_tar):
 def test_a_folder_as_in_timm(tmp_path, tree):
     readers = pytest.importorskip("timm.data.readers.reader_image_folder")
     write_folder(tmp_path, {**tree, "cover.png": picture(99)})
-    with pytest.warns(lazyds.LazydsWarning, match="beside the class folders"):
+    with (
+        pytest.warns(lazyds.LazydsWarning, match="are one class"),
+        pytest.warns(lazyds.LazydsWarning, match="beside the class folders"),
+    ):
         assert_as_in_timm(tmp_path, readers.ReaderImageFolder(str(tmp_path)))
 
 

@@ -139,7 +139,7 @@ def test_a_sample_may_be_called_as_the_heading_is(file):
 
 
 def test_one_json_object_is_not_called_invalid(file):
-    with pytest.raises(lazyds.SourceError, match="one JSON object, and no list of rows"):
+    with pytest.raises(lazyds.SourceError, match="one JSON object, and not a list of rows"):
         joined(file(json.dumps({"annotations": ROWS}, indent=2), "coco.json"))
 
 
