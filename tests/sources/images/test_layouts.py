@@ -53,7 +53,8 @@ def in_tar():
 @pytest.mark.slow
 def test_a_single_tar_as_in_timm(tmp_path, tree, in_tar):
     path = write_tar(tmp_path / "t.tar", {**tree, "ant/01.png": picture(99)})
-    assert_as_in_timm(path, in_tar(str(path)))
+    with pytest.warns(lazyds.LazydsWarning, match="are one class"):
+        assert_as_in_timm(path, in_tar(str(path)))
 
 
 def test_a_folder_of_tars_as_in_timm(tmp_path, in_tar):
