@@ -6,7 +6,7 @@ system call. That is what limits a stream of blocks from a nearby server.
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import Executor, wait
 from urllib.parse import SplitResult, urlsplit
 
@@ -25,11 +25,12 @@ _idle: dict[tuple[Route, str, str], list[HTTPConnection]] = {}
 def overlap(
     client: WebClient,
     asked: Mapping[int, tuple[str, str]],
-    receive: Callable[[int, Answer], None],
+    receive: Callable[[int, Answer], bytes | None],
     threads: Executor,
-) -> tuple[int, Exception] | None:
-    """Ask one server for numbered URLs and spans, and give the first failure, if there is one.
+) -> Generator[tuple[int, bytes], None, tuple[int, Exception] | None]:
+    """Ask one server for numbered URLs and spans, and yield what `receive` reads of each answer.
 
+    It returns the first failure, if there is one.
     It leaves out whatever is not the plain case, such as a proxy or a redirect, for
     `WebClient.get`. After a failure it asks for no more, but takes the answers under way.
     """
@@ -54,13 +55,13 @@ def overlap(
             busy.append((number := waiting.popleft(), connection))
             _send(client, connection, *asked[number])
         while busy:
-            number, connection = busy[0]
+            (number, connection), piece = busy[0], None
             try:
                 with contextlib.closing(body := connection.getresponse()):
                     if body.status >= 400 and body.status != 416:
                         raise StatusError(body.status, body.headers)
                     if body.status == 206 and body.length_remaining is not None:
-                        receive(number, answer_of(body))
+                        piece = receive(number, answer_of(body))
                     elif body.status != 416:
                         # With no connections to give, this server is not asked this way again.
                         _idle[key] = []
@@ -74,11 +75,13 @@ def overlap(
                 failure = failure or (number, error)
                 connection.close()
                 waiting.clear()
-            busy.popleft()
+            answered, _ = busy.popleft()
             # Opening one again here would keep all the others waiting for its handshake.
             if waiting and not connection.is_closed:
                 busy.append((number := waiting.popleft(), connection))
                 _send(client, connection, *asked[number])
+            if piece is not None:
+                yield answered, piece
     except Exception as error:
         return failure or (number, error)
     finally:

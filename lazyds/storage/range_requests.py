@@ -1,7 +1,7 @@
 """Many reads by range at once, from a web server or from any of fsspec's file systems."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
@@ -55,40 +55,59 @@ class RangeRequests:
         self._base, self._options, self._requests, self._check = base, options, requests, check
         self.pieces = {n: b"" for n, each in enumerate(requests) if each.stop <= each.start}
         self.failed: Request | None = None
+        self._unreported: list[Exception] = []
+
+    def arriving(self) -> Iterator[tuple[int, bytes]]:
+        """Before any attempt: what the plain case gives, as it comes. Its `pieces` stay empty.
+
+        A failure is left for the next `attempt` to raise, so that it counts as that attempt's.
+        """
+        try:
+            if client := web_client(self._base, self._options):
+                for number, piece in self._overlapped(client, self._missing()):
+                    self.pieces[number] = b""
+                    yield number, piece
+        except Exception as error:
+            self._unreported.append(error)
 
     def attempt(self) -> list[bytes]:
         """Every request's bytes. It raises a client's own error, which may hold credentials."""
-        missing = [n for n in range(len(self._requests)) if n not in self.pieces]
-        if missing:
+        if self._unreported:
+            raise self._unreported.pop()
+        if missing := self._missing():
             self.failed = self._requests[missing[0]]
             if client := web_client(self._base, self._options):
-                self._overlapped(client, missing)
-                rest = [number for number in missing if number not in self.pieces]
-                self._on_threads(lambda request: self._from_web(client, request), rest)
+                for number, piece in self._overlapped(client, missing):
+                    self.pieces[number] = piece
+                self._on_threads(lambda request: self._from_web(client, request), self._missing())
             elif (system := open_file_system(self._base, self._options)[0]).async_impl:
                 self._on_event_loop(system, missing)
             else:
                 self._on_threads(self._from_file_system, missing)
         return [self.pieces[n] for n in range(len(self._requests))]
 
-    def _overlapped(self, client: WebClient, numbers: list[int]) -> None:
+    def _missing(self) -> list[int]:
+        return [n for n in range(len(self._requests)) if n not in self.pieces]
+
+    def _overlapped(self, client: WebClient, numbers: list[int]) -> Iterator[tuple[int, bytes]]:
         """Get what the plain case gives. What is left, `_from_web` gets or explains."""
         requests = {number: self._requests[number] for number in numbers}
         total = sum(each.stop - each.start for each in requests.values())
         if len(requests) < 2 or total > len(requests) * _OVERLAPPED_BYTES:
             return
 
-        def receive(number: int, answer: Answer) -> None:
+        def receive(number: int, answer: Answer) -> bytes | None:
             self._check(answer)
             _, start, stop = requests[number]
             length = min(stop, answer.size or stop) - start
-            if (answer.start, answer.body.length_remaining) == (start, length):
-                if len(piece := answer.body.read(length)) < length:
-                    raise Interrupted("the connection ended before the range did")
-                self.pieces[number] = piece
+            if (answer.start, answer.body.length_remaining) != (start, length):
+                return None
+            if len(piece := answer.body.read(length)) < length:
+                raise Interrupted("the connection ended before the range did")
+            return piece
 
         asked = {n: (url, f"{start}-{stop - 1}") for n, (url, start, stop) in requests.items()}
-        if failure := overlap(client, asked, receive, _threads()):
+        if failure := (yield from overlap(client, asked, receive, _threads())):
             self.failed = requests[failure[0]]
             raise failure[1]
 

@@ -64,6 +64,12 @@ class RemoteStore:
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
         """Raises `RangesIgnoredError` rather than fetch a large file for a part of it."""
+        pieces = dict(self.arriving_ranges(ranges))
+        return [pieces[number] for number in range(len(ranges))]
+
+    def arriving_ranges(
+        self, ranges: Sequence[tuple[str, int, int]]
+    ) -> Iterator[tuple[int, bytes]]:
         urls = {name: self._url(name) for name in {name for name, _, _ in ranges}}
         requests = [Request(urls[name], start, stop) for name, start, stop in ranges]
         batch = RangeRequests(self._base, self._system_options, requests)
@@ -71,7 +77,13 @@ class RemoteStore:
         def failed() -> str:
             return ranges[requests.index(batch.failed) if batch.failed else 0][0]
 
-        return self._retried(batch.attempt, failed, lambda: len(batch.pieces)) if ranges else []
+        rest = set(range(len(ranges)))
+        for number, piece in batch.arriving():
+            rest.remove(number)
+            yield number, piece
+        if rest:
+            pieces = self._retried(batch.attempt, failed, lambda: len(batch.pieces))
+            yield from ((number, pieces[number]) for number in sorted(rest))
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Write]:

@@ -52,6 +52,11 @@ class Store(Protocol):
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
         """The bytes at each `(name, start, stop)`. They are short where a file ends early."""
 
+    def arriving_ranges(
+        self, ranges: Sequence[tuple[str, int, int]]
+    ) -> Iterator[tuple[int, bytes]]:
+        """The same, numbered and in any order, so that each can be used and let go as it comes."""
+
     def writing(self, name: str) -> contextlib.AbstractContextManager[Write]:
         """Write a file that appears whole and durable when the block ends, or not at all."""
 
@@ -145,6 +150,11 @@ class LocalStore:
                 file.seek(start)
                 pieces.append(file.read(stop - start))
         return pieces
+
+    def arriving_ranges(
+        self, ranges: Sequence[tuple[str, int, int]]
+    ) -> Iterator[tuple[int, bytes]]:
+        return enumerate(self.read_ranges(ranges))
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Write]:

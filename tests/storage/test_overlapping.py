@@ -82,3 +82,17 @@ def test_tls_is_checked(server, authority, monkeypatch):
         read(secure.url(), {"ssl": ssl.create_default_context(cafile=authority[0])})
         monkeypatch.setenv("SSL_CERT_FILE", authority[0])
         read(secure.url())
+
+
+def test_a_range_is_given_before_the_last_is_asked_for_and_the_rest_can_be_left(server):
+    pieces = RemoteStore(server.url()).arriving_ranges([("data.h5", n, n + 9) for n in range(99)])
+    assert next(pieces) == (0, DATA[:9]) and len(server.gets) <= 33
+    pieces.close()
+    read(server.url(), count=64, first=5)
+
+
+def test_each_range_arrives_once_under_its_own_number_after_a_failure(server):
+    server.fail(Fault(503))
+    pieces = RemoteStore(server.url()).arriving_ranges([("data.h5", n, n + 9) for n in range(40)])
+    assert sorted(pieces) == [(n, DATA[n : n + 9]) for n in range(40)]
+    assert len(server.gets) == 41

@@ -6,7 +6,7 @@ import itertools
 import math
 import sys
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,7 +22,7 @@ from lazyds.model.runs import Rows, cut_runs, group_by, offsets_of
 from lazyds.storage.store import Store
 from lazyds.threads import cached_property
 
-# How much is fetched before any of it is decoded and let go.
+# How much is asked for at once. Some stores give none of it until all has come.
 _FETCH_BYTES = 32 << 20
 # Requests of this size keep several connections busy, and are not dominated by their latency.
 _REQUEST_BYTES = 4 << 20
@@ -215,7 +215,7 @@ class RangeReadColumn(Column):
     def _chunks(
         self, numbers: Iterable[int], decoder: Decoder = shards.decode_chunk
     ) -> Iterator[tuple[int, Any]]:
-        """Some chunks, given in ascending order, decoded."""
+        """Some chunks, given in ascending order, decoded. They come in any order."""
 
         def one_by_one(
             layout: ShardLayout, stored: Array, cuts: list[int]
@@ -255,34 +255,41 @@ class RangeReadColumn(Column):
             else:
                 requests.append([shard, chunk, chunk + 1])
         pieces = self._fetch([(s, int(edges[s][a]), int(edges[s][b])) for s, a, b in requests])
-        for (shard, first, stop), piece in zip(requests, pieces, strict=True):
-            cuts = (edges[shard][first : stop + 1] - edges[shard][first]).tolist()
-            with self.blaming(shard):
-                for offset, decoded in decoder(layout, piece, cuts):
-                    yield shard * per_shard + first + offset, decoded
-                    del decoded
+        # Each is used while the others are on their way, and while the processor's cache has it.
+        with contextlib.closing(pieces):
+            for index, piece in pieces:
+                shard, first, stop = requests[index]
+                cuts = (edges[shard][first : stop + 1] - edges[shard][first]).tolist()
+                with self.blaming(shard):
+                    for offset, decoded in decoder(layout, piece, cuts):
+                        yield shard * per_shard + first + offset, decoded
+                        del decoded
 
     def _edges_of(self, wanted: list[int]) -> dict[int, Rows]:
         edges, size = self._edges, shards.footer_bytes(self.layout)
         new = [shard for shard in wanted if shard not in edges]
         ends = [(s, self.shard_infos[s].size - size, self.shard_infos[s].size) for s in new]
-        footers = self._fetch(ends) if size else [np.empty(0, np.uint8)] * len(new)
-        for shard, footer in zip(new, footers, strict=True):
+        footers = dict(self._fetch(ends)) if size and new else {}
+        for index, shard in enumerate(new):
+            footer = footers[index] if size else np.empty(0, np.uint8)
             with self.blaming(shard):
                 edges[shard] = shards.read_footer(
                     self.layout, shard, footer, self.shard_infos[shard]
                 )
         return edges
 
-    def _fetch(self, ranges: list[tuple[int, int, int]]) -> list[Array]:
+    def _fetch(
+        self, ranges: list[tuple[int, int, int]]
+    ) -> Generator[tuple[int, Array], None, None]:
         named = [(self.layout.file_name(shard), start, stop) for shard, start, stop in ranges]
         try:
             if self.shard_copies:
                 sizes = {self.layout.file_name(s): self.shard_infos[s].size for s, _, _ in ranges}
-                pieces = self.shard_copies.read_ranges(self.store, named, sizes)
+                pieces = self.shard_copies.arriving_ranges(self.store, named, sizes)
             else:
-                pieces = self.store.read_ranges(named)
+                pieces = self.store.arriving_ranges(named)
+            for index, piece in pieces:
+                yield index, np.frombuffer(piece, np.uint8)
         except FileNotFoundError as error:
             name = str(error.filename).replace("\\", "/").rpartition("/")[2]
             raise self._damaged(name, error) from None
-        return [np.frombuffer(piece, np.uint8) for piece in pieces]

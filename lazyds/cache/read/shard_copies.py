@@ -40,12 +40,13 @@ class ShardCopies:
         self._too_big: set[str] = set()
         self._ranges_ignored = False
 
-    def read_ranges(
+    def arriving_ranges(
         self, array: Store, ranges: Sequence[tuple[str, int, int]], sizes: Mapping[str, int]
-    ) -> list[bytes]:
-        """`array.read_ranges`, from the copies where that can be done."""
+    ) -> Iterator[tuple[int, bytes]]:
+        """`array.arriving_ranges`, from the copies where that can be done. One may come twice."""
         with contextlib.suppress(RangesIgnoredError):
-            return self._read(array, ranges, sizes)
+            yield from self._read(array, ranges, sizes)
+            return
         if not self._ranges_ignored:
             self._ranges_ignored = True
             logger.warning(
@@ -54,7 +55,7 @@ class ShardCopies:
                 printable(self.own.location),
             )
         try:
-            return self._read(array, ranges, sizes)
+            yield from self._read(array, ranges, sizes)
         except RangesIgnoredError:
             raise RangesIgnoredError(
                 f"The server of {self.build.location} ignores ranges, and there is no room to keep "
@@ -72,10 +73,10 @@ class ShardCopies:
 
     def _read(
         self, array: Store, ranges: Sequence[tuple[str, int, int]], sizes: Mapping[str, int]
-    ) -> list[bytes]:
+    ) -> Iterator[tuple[int, bytes]]:
         copying = self.limit is not None or self._ranges_ignored
         if not (copying or os.path.isdir(self.own.location)):
-            return array.read_ranges(ranges)
+            return array.arriving_ranges(ranges)
         local, pieces = self._local(array), {}
         jobs = [
             partial(self._copy, array, name, size)
@@ -88,7 +89,7 @@ class ShardCopies:
                 (pieces[index],) = local.read_ranges([each])
         rest = [index for index in range(len(ranges)) if index not in pieces]
         pieces.update(zip(rest, array.read_ranges([ranges[index] for index in rest]), strict=True))
-        return [pieces[index] for index in range(len(ranges))]
+        return iter(pieces.items())
 
     def _local(self, array: Store) -> LocalStore:
         return self.own.child(array.location.rpartition("/")[2])
