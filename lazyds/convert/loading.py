@@ -15,6 +15,9 @@ from lazyds.model.holding import holding
 from lazyds.model.runs import Rows, offsets_of
 from lazyds.model.table import Ragged, Table
 
+# A long read keeps its own requests under way. More of them would mostly wait for the GIL.
+_LONG_PARTS = 4
+
 
 def _fresh(name: str, column: Column) -> Array:
     return column.empty(len(column))
@@ -28,11 +31,13 @@ def load_table(
     advance: Callable[[int], object] = lambda size: None,
     empty: Callable[[str, Column], Array] = _fresh,
     run: int = 1,
+    room: int = 0,
 ) -> Table:
     """The same table, each of whose columns is what `hold` makes of its values.
 
     Of windows it is given the rows that they share. `empty` gives the room to read into.
     If the rows lie in storage in runs of `run`, a slab takes whole runs, which saves requests.
+    With `room`, a column that can keep within that many bytes is read in a few long parts instead.
     """
 
     def load(name: str, column: Column) -> Column:
@@ -41,7 +46,7 @@ def load_table(
     def load_whole(name: str, column: Column) -> Column:
         if column.dtype == TEXT and len(column.shape) == 1:
             return PackedTextColumn(*map(hold, _load_text(name, column, pool, slab_bytes, advance)))
-        values = _load(name, column, pool, slab_bytes, advance, empty, run)
+        values = _load(name, column, pool, slab_bytes, advance, empty, run, room)
         return hold(values) if values.dtype != TEXT else MemoryColumn(values)
 
     fields = {
@@ -61,6 +66,7 @@ def _load(
     advance: Callable[[int], object],
     empty: Callable[[str, Column], Array] = _fresh,
     run: int = 1,
+    room: int = 0,
 ) -> Array:
     if column.uses_dask:
         # One computation, since slabs would each compute again the blocks that they share.
@@ -68,6 +74,11 @@ def _load(
         advance(column.nbytes)
         return np.require(conform(values, name, column.dtype, column.shape), None, ["O", "W"])
     out, step = empty(name, column), _step(column, slab_bytes, run)
+    if room and isinstance(column, RowsView):
+        bounded = column.column.bounded(room // _LONG_PARTS)
+        if bounded is not None:
+            column = RowsView(bounded, column.rows)
+            step = max(1, -(-len(column) // (_LONG_PARTS * run))) * run
 
     def fill(start: int) -> int:
         slab = out[start : start + step]

@@ -106,6 +106,10 @@ class Column:
         """Some rows, in any order and with repeats."""
         raise NotImplementedError
 
+    def bounded(self, room: int) -> "Column | None":
+        """A twin whose `take_into` holds about `room` bytes for any rows, if there can be one."""
+        return None
+
     def take_into(self, rows: Rows, out: Array) -> None:
         """`take`, into some of `empty`'s rows. Override it where that spares a copy."""
         out[...] = self.take(rows)

@@ -27,6 +27,9 @@ class RootedView(ColumnView):
     def take(self, rows: Rows) -> Array:
         return self.column.take(rows)
 
+    def bounded(self, room: int) -> Column | None:
+        return self.column.bounded(room)
+
     def take_into(self, rows: Rows, out: Array) -> None:
         self.column.take_into(rows, out)
 

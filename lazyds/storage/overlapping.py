@@ -27,10 +27,12 @@ def overlap(
     asked: Mapping[int, tuple[str, str]],
     receive: Callable[[int, Answer], bytes | None],
     threads: Executor,
+    at_once: int,
 ) -> Generator[tuple[int, bytes], None, tuple[int, Exception] | None]:
     """Ask one server for numbered URLs and spans, and yield what `receive` reads of each answer.
 
-    It returns the first failure, if there is one.
+    It has up to `at_once` under way, and returns the first failure, if there is one.
+
     It leaves out whatever is not the plain case, such as a proxy or a redirect, for
     `WebClient.get`. After a failure it asks for no more, but takes the answers under way.
     """
@@ -42,13 +44,13 @@ def overlap(
     if (key := (route, server.scheme, server.netloc)) not in _idle:
         _idle.setdefault(key, [_unopened(route, server) for _ in range(_MOST_CONNECTIONS)])
     idle, failure, number = _idle[key], None, waiting[0]
-    if len(idle) < min(len(asked), CONNECTIONS) // 2:
+    if len(idle) < (wanted := min(len(asked), at_once, CONNECTIONS)) // 2:
         return None
     held: list[HTTPConnection] = []
     busy: deque[tuple[int, HTTPConnection]] = deque()
     try:
         with contextlib.suppress(IndexError):
-            while len(held) < min(len(asked), CONNECTIONS):
+            while len(held) < wanted:
                 held.append(idle.pop())
         _open(held, client.options.silence, threads)
         for connection in held:

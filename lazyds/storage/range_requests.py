@@ -57,39 +57,42 @@ class RangeRequests:
         self.failed: Request | None = None
         self._unreported: list[Exception] = []
 
-    def arriving(self) -> Iterator[tuple[int, bytes]]:
-        """Before any attempt: what the plain case gives, as it comes. Its `pieces` stay empty.
+    def arriving(self, at_once: int) -> Iterator[tuple[int, bytes]]:
+        """Before any attempt: what the plain case gives, as it comes. None of it is kept.
 
         A failure is left for the next `attempt` to raise, so that it counts as that attempt's.
         """
         try:
             if client := web_client(self._base, self._options):
-                for number, piece in self._overlapped(client, self._missing()):
-                    self.pieces[number] = b""
-                    yield number, piece
+                numbers = self._missing(range(len(self._requests)))
+                yield from self._overlapped(client, numbers, at_once)
         except Exception as error:
             self._unreported.append(error)
 
-    def attempt(self) -> list[bytes]:
-        """Every request's bytes. It raises a client's own error, which may hold credentials."""
+    def attempt(self, numbers: Sequence[int] | None = None) -> list[bytes]:
+        """The bytes of some requests, or all. A client's own error may hold credentials."""
+        numbers = range(len(self._requests)) if numbers is None else numbers
         if self._unreported:
             raise self._unreported.pop()
-        if missing := self._missing():
+        if missing := self._missing(numbers):
             self.failed = self._requests[missing[0]]
             if client := web_client(self._base, self._options):
-                for number, piece in self._overlapped(client, missing):
+                for number, piece in self._overlapped(client, missing, CONNECTIONS):
                     self.pieces[number] = piece
-                self._on_threads(lambda request: self._from_web(client, request), self._missing())
+                rest = self._missing(missing)
+                self._on_threads(lambda request: self._from_web(client, request), rest)
             elif (system := open_file_system(self._base, self._options)[0]).async_impl:
                 self._on_event_loop(system, missing)
             else:
                 self._on_threads(self._from_file_system, missing)
-        return [self.pieces[n] for n in range(len(self._requests))]
+        return [self.pieces[n] for n in numbers]
 
-    def _missing(self) -> list[int]:
-        return [n for n in range(len(self._requests)) if n not in self.pieces]
+    def _missing(self, numbers: Sequence[int]) -> list[int]:
+        return [n for n in numbers if n not in self.pieces]
 
-    def _overlapped(self, client: WebClient, numbers: list[int]) -> Iterator[tuple[int, bytes]]:
+    def _overlapped(
+        self, client: WebClient, numbers: list[int], at_once: int
+    ) -> Iterator[tuple[int, bytes]]:
         """Get what the plain case gives. What is left, `_from_web` gets or explains."""
         requests = {number: self._requests[number] for number in numbers}
         total = sum(each.stop - each.start for each in requests.values())
@@ -107,7 +110,7 @@ class RangeRequests:
             return piece
 
         asked = {n: (url, f"{start}-{stop - 1}") for n, (url, start, stop) in requests.items()}
-        if failure := (yield from overlap(client, asked, receive, _threads())):
+        if failure := (yield from overlap(client, asked, receive, _threads(), at_once)):
             self.failed = requests[failure[0]]
             raise failure[1]
 

@@ -3,7 +3,9 @@
 import contextlib
 import datetime
 import errno
+import functools
 import io
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeVar
 from urllib.parse import quote, unquote
@@ -17,6 +19,7 @@ from lazyds.storage.range_requests import RangeRequests, RangesIgnoredError, Req
 from lazyds.storage.retry import Interrupted, retrying
 from lazyds.storage.store import AccessDeniedError, FileInfo, LocalStore, Store, Write
 from lazyds.storage.urls import StorageOptions, is_http, is_url, options_for, redact
+from lazyds.storage.web import CONNECTIONS
 
 T = TypeVar("T")
 
@@ -64,11 +67,11 @@ class RemoteStore:
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
         """Raises `RangesIgnoredError` rather than fetch a large file for a part of it."""
-        pieces = dict(self.arriving_ranges(ranges))
+        pieces = dict(self.arriving_ranges(ranges, sys.maxsize))
         return [pieces[number] for number in range(len(ranges))]
 
     def arriving_ranges(
-        self, ranges: Sequence[tuple[str, int, int]]
+        self, ranges: Sequence[tuple[str, int, int]], room: int
     ) -> Iterator[tuple[int, bytes]]:
         urls = {name: self._url(name) for name in {name for name, _, _ in ranges}}
         requests = [Request(urls[name], start, stop) for name, start, stop in ranges]
@@ -77,13 +80,16 @@ class RemoteStore:
         def failed() -> str:
             return ranges[requests.index(batch.failed) if batch.failed else 0][0]
 
-        rest = set(range(len(ranges)))
-        for number, piece in batch.arriving():
-            rest.remove(number)
+        rest = {number: max(0, stop - start) for number, (_, start, stop) in enumerate(ranges)}
+        # These wait in the network and are read one by one, so a few more are asked for than fit.
+        fitting = max(1, room * len(rest) // max(1, sum(rest.values())))
+        at_once = max(fitting, min(2 * fitting, CONNECTIONS // 2))
+        for number, piece in batch.arriving(at_once):
+            del rest[number]
             yield number, piece
-        if rest:
-            pieces = self._retried(batch.attempt, failed, lambda: len(batch.pieces))
-            yield from ((number, pieces[number]) for number in sorted(rest))
+        for group in _groups_within(rest, room):
+            self._retried(functools.partial(batch.attempt, group), failed, batch.pieces.__len__)
+            yield from ((number, batch.pieces.pop(number)) for number in group)
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Write]:
@@ -234,6 +240,20 @@ class RemoteStore:
         elif failure.may_hide_absence:
             kind = AccessDeniedError
         return kind(f"A request for {where} failed: {failure.cause}. {failure.remedy}")
+
+
+def _groups_within(sizes: dict[int, int], room: int) -> Iterator[list[int]]:
+    """The keys in order, in groups whose sizes fit the room. One that is too large is alone."""
+    group: list[int] = []
+    total = 0
+    for number, size in sizes.items():
+        if group and total + size > room:
+            yield group
+            group, total = [], 0
+        group.append(number)
+        total += size
+    if group:
+        yield group
 
 
 def _modified(info: dict[str, Any]) -> float:

@@ -53,9 +53,9 @@ class Store(Protocol):
         """The bytes at each `(name, start, stop)`. They are short where a file ends early."""
 
     def arriving_ranges(
-        self, ranges: Sequence[tuple[str, int, int]]
+        self, ranges: Sequence[tuple[str, int, int]], room: int
     ) -> Iterator[tuple[int, bytes]]:
-        """The same, numbered and in any order, so that each can be used and let go as it comes."""
+        """The same, numbered and in any order. It holds `room` bytes at most, or else one range."""
 
     def writing(self, name: str) -> contextlib.AbstractContextManager[Write]:
         """Write a file that appears whole and durable when the block ends, or not at all."""
@@ -152,9 +152,9 @@ class LocalStore:
         return pieces
 
     def arriving_ranges(
-        self, ranges: Sequence[tuple[str, int, int]]
+        self, ranges: Sequence[tuple[str, int, int]], room: int
     ) -> Iterator[tuple[int, bytes]]:
-        return enumerate(self.read_ranges(ranges))
+        return enumerate(self.read_ranges([each])[0] for each in ranges)
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Write]:

@@ -85,14 +85,27 @@ def test_tls_is_checked(server, authority, monkeypatch):
 
 
 def test_a_range_is_given_before_the_last_is_asked_for_and_the_rest_can_be_left(server):
-    pieces = RemoteStore(server.url()).arriving_ranges([("data.h5", n, n + 9) for n in range(99)])
-    assert next(pieces) == (0, DATA[:9]) and len(server.gets) <= 33
+    pieces = RemoteStore(server.url()).arriving_ranges(
+        [("data.h5", n, n + 9) for n in range(99)], 36
+    )
+    assert next(pieces) == (0, DATA[:9]) and len(server.gets) <= 9
     pieces.close()
     read(server.url(), count=64, first=5)
 
 
 def test_each_range_arrives_once_under_its_own_number_after_a_failure(server):
     server.fail(Fault(503))
-    pieces = RemoteStore(server.url()).arriving_ranges([("data.h5", n, n + 9) for n in range(40)])
+    pieces = RemoteStore(server.url()).arriving_ranges(
+        [("data.h5", n, n + 9) for n in range(40)], 36
+    )
     assert sorted(pieces) == [(n, DATA[n : n + 9]) for n in range(40)]
     assert len(server.gets) == 41
+
+
+def test_outside_the_plain_case_no_more_is_fetched_than_fits(server):
+    with gateway(server.url()) as proxy:
+        store = RemoteStore(server.url(), {"proxy": proxy.url()})
+        pieces = store.arriving_ranges([("data.h5", n, n + 9) for n in range(10)], 36)
+        for n in range(10):
+            assert next(pieces) == (n, DATA[n : n + 9])
+            assert len(proxy.gets) == min(10, n // 4 * 4 + 4)

@@ -1,5 +1,6 @@
 """Reading a stored variable by ranges of bytes, from any store and with any codec."""
 
+import bisect
 import contextlib
 import copy
 import itertools
@@ -22,13 +23,15 @@ from lazyds.model.runs import Rows, cut_runs, group_by, offsets_of
 from lazyds.storage.store import Store
 from lazyds.threads import cached_property
 
-# How much is asked for at once. Some stores give none of it until all has come.
+# How much is asked for in one go, unless the store is told what room there is.
 _FETCH_BYTES = 32 << 20
 # Requests of this size keep several connections busy, and are not dominated by their latency.
 _REQUEST_BYTES = 4 << 20
 # A variable this small, such as a label, keeps its decoded chunks: each batch needs most of them.
 _SMALL_BYTES = 64 << 20
 _KEPT_BYTES = 256 << 20
+# The numbers of shorter rows would take much of the room themselves.
+_BOUNDED_ROW_BYTES = 512
 Decoder: TypeAlias = Callable[[ShardLayout, Array], Any]
 # From neighbouring chunks and their edges, to parts that are each numbered by their first chunk.
 StretchDecoder: TypeAlias = Callable[[ShardLayout, Array, list[int]], Iterator[tuple[int, Any]]]
@@ -55,6 +58,7 @@ class RangeReadColumn(Column):
             shard_copies,
         )
         self.shape, self.dtype, self.grain = layout.shape, layout.dtype, layout.chunk_rows
+        self._room: int | None = None
         self.release()
 
     def release(self) -> None:
@@ -69,6 +73,13 @@ class RangeReadColumn(Column):
     def keeping(self, allowance: Allowance) -> Column:
         twin = copy.copy(self)
         twin._edges, twin._allowance = self._edges, allowance
+        return twin
+
+    def bounded(self, room: int) -> Column | None:
+        if self.layout.is_text or self.row_bytes < _BOUNDED_ROW_BYTES:
+            return None
+        twin = copy.copy(self)
+        vars(twin).update(vars(self), _room=max(2, room))
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -232,7 +243,7 @@ class RangeReadColumn(Column):
         row_bytes = max(self.layout.row_bytes, self.row_bytes)
         step = max(1, _FETCH_BYTES // (self.layout.chunk_rows * row_bytes))
         remaining = iter(numbers)
-        while batch := list(itertools.islice(remaining, step)):
+        while batch := list(itertools.islice(remaining, None if self._room else step)):
             try:
                 yield from self._decode(batch, decoder)
             except _DamagedShardError:
@@ -243,17 +254,21 @@ class RangeReadColumn(Column):
 
     def _decode(self, numbers: list[int], decoder: StretchDecoder) -> Iterator[tuple[int, Any]]:
         layout, per_shard = self.layout, self.layout.chunks_per_shard
-        edges = self._edges_of(sorted({number // per_shard for number in numbers}))
+        chunks = np.array(numbers)
+        breaks = np.flatnonzero((np.diff(chunks) != 1) | (chunks[1:] % per_shard == 0)) + 1
+        runs = list(itertools.pairwise([0, *breaks.tolist(), len(numbers)]))
+        edges = self._edges_of(sorted({numbers[begin] // per_shard for begin, _ in runs}))
         # Each request is a shard, a first chunk in it, and the chunk after the last.
-        requests: list[list[int]] = []
-        for number in numbers:
-            shard, chunk = divmod(number, per_shard)
-            last = requests[-1] if requests else [-1, 0, 0]
-            adjacent = last[0] == shard and last[2] == chunk
-            if adjacent and edges[shard][chunk] - edges[shard][last[1]] < _REQUEST_BYTES:
-                last[2] += 1
-            else:
-                requests.append([shard, chunk, chunk + 1])
+        requests: list[tuple[int, int, int]] = []
+        # One is still held while the next is read.
+        most = min(_REQUEST_BYTES, (self._room or sys.maxsize) // 2)
+        for begin, end in runs:
+            shard, first = divmod(numbers[begin], per_shard)
+            last = first + end - begin
+            while first < last:
+                stop = bisect.bisect_left(edges[shard], edges[shard][first] + most, first + 1, last)
+                requests.append((shard, first, stop))
+                first = stop
         pieces = self._fetch([(s, int(edges[s][a]), int(edges[s][b])) for s, a, b in requests])
         # Each is used while the others are on their way, and while the processor's cache has it.
         with contextlib.closing(pieces):
@@ -282,12 +297,13 @@ class RangeReadColumn(Column):
         self, ranges: list[tuple[int, int, int]]
     ) -> Generator[tuple[int, Array], None, None]:
         named = [(self.layout.file_name(shard), start, stop) for shard, start, stop in ranges]
+        room = self._room or sys.maxsize
         try:
             if self.shard_copies:
                 sizes = {self.layout.file_name(s): self.shard_infos[s].size for s, _, _ in ranges}
-                pieces = self.shard_copies.arriving_ranges(self.store, named, sizes)
+                pieces = self.shard_copies.arriving_ranges(self.store, named, sizes, room)
             else:
-                pieces = self.store.arriving_ranges(named)
+                pieces = self.store.arriving_ranges(named, room)
             for index, piece in pieces:
                 yield index, np.frombuffer(piece, np.uint8)
         except FileNotFoundError as error:

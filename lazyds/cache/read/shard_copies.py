@@ -41,11 +41,15 @@ class ShardCopies:
         self._ranges_ignored = False
 
     def arriving_ranges(
-        self, array: Store, ranges: Sequence[tuple[str, int, int]], sizes: Mapping[str, int]
+        self,
+        array: Store,
+        ranges: Sequence[tuple[str, int, int]],
+        sizes: Mapping[str, int],
+        room: int,
     ) -> Iterator[tuple[int, bytes]]:
         """`array.arriving_ranges`, from the copies where that can be done. One may come twice."""
         with contextlib.suppress(RangesIgnoredError):
-            yield from self._read(array, ranges, sizes)
+            yield from self._read(array, ranges, sizes, room)
             return
         if not self._ranges_ignored:
             self._ranges_ignored = True
@@ -55,7 +59,7 @@ class ShardCopies:
                 printable(self.own.location),
             )
         try:
-            yield from self._read(array, ranges, sizes)
+            yield from self._read(array, ranges, sizes, room)
         except RangesIgnoredError:
             raise RangesIgnoredError(
                 f"The server of {self.build.location} ignores ranges, and there is no room to keep "
@@ -72,12 +76,17 @@ class ShardCopies:
         return bool(names)
 
     def _read(
-        self, array: Store, ranges: Sequence[tuple[str, int, int]], sizes: Mapping[str, int]
+        self,
+        array: Store,
+        ranges: Sequence[tuple[str, int, int]],
+        sizes: Mapping[str, int],
+        room: int,
     ) -> Iterator[tuple[int, bytes]]:
         copying = self.limit is not None or self._ranges_ignored
         if not (copying or os.path.isdir(self.own.location)):
-            return array.arriving_ranges(ranges)
-        local, pieces = self._local(array), {}
+            yield from array.arriving_ranges(ranges, room)
+            return
+        local, rest = self._local(array), []
         jobs = [
             partial(self._copy, array, name, size)
             for name, size in sizes.items()
@@ -85,11 +94,12 @@ class ShardCopies:
         ]
         list(read_ahead(jobs, _SHARDS_AT_ONCE if len(jobs) > 1 else 0, len(jobs)))
         for index, each in enumerate(ranges):
-            with contextlib.suppress(FileNotFoundError):
-                (pieces[index],) = local.read_ranges([each])
-        rest = [index for index in range(len(ranges)) if index not in pieces]
-        pieces.update(zip(rest, array.read_ranges([ranges[index] for index in rest]), strict=True))
-        return iter(pieces.items())
+            try:
+                yield index, local.read_ranges([each])[0]
+            except FileNotFoundError:
+                rest.append(index)
+        for number, piece in array.arriving_ranges([ranges[index] for index in rest], room):
+            yield rest[number], piece
 
     def _local(self, array: Store) -> LocalStore:
         return self.own.child(array.location.rpartition("/")[2])

@@ -154,7 +154,12 @@ class EpochReader:
 
         def load(rows: Rows) -> Table:
             return load_table(
-                select_rows(table, rows), readers, slab_bytes=slab, empty=empty, run=blocks.rows
+                select_rows(table, rows),
+                readers,
+                slab_bytes=slab,
+                empty=empty,
+                run=blocks.rows,
+                room=slab * _WINDOW_READERS,
             )
 
         for begin, end in self.epoch.windows(share.start):
