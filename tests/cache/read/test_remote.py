@@ -243,3 +243,26 @@ def test_names_that_mean_something_in_a_url(cache_dir):
     with serve(cache_dir) as server:
         xr.testing.assert_equal(lazyds.open(server.url(path)), ds)
         xr.testing.assert_equal(lazyds.open(lazyds.Zarr(server.url(path))), ds)
+
+
+@pytest.mark.parametrize("redirected", [False, True])
+@pytest.mark.slow
+def test_a_long_read_keeps_within_its_room_and_checks_each_chunk(served, redirected, monkeypatch):
+    # A small variable would keep its chunks, and not read the damaged one.
+    monkeypatch.setattr("lazyds.cache.read.ranges._SMALL_BYTES", 0)
+    server, url, cached = served
+    if redirected:
+        for path in shard_files(cached, "x"):
+            name = "/" + path.relative_to(server.folder).as_posix()
+            shutil.copy(path, server.folder / path.name)
+            server.redirects[name] = server.url(path.name)
+    column = from_dataset(lazyds.open(url)).fields["x"].column.bounded(200_000)
+    out = column.empty(4000)
+    column.take_into(np.arange(4000), out)
+    assert out[:, 0].tolist() == list(range(4000))
+    sent = [each.length for each in server.gets if each.range and "c." in each.path]
+    assert max(sent) < 200_000
+    path = shard_files(cached, "x")[3]
+    flip_byte(server.folder / path.name if redirected else path, 100)
+    with pytest.raises(lazyds.CacheError, match="CRC32C"):
+        column.take_into(np.arange(4000), out)
