@@ -122,7 +122,8 @@ def test_samples_within_archives_and_across_them(tmp_path, grow):
     for number in range(3):
         samples.write_shard(tmp_path, range(number, 12, 3), f"s{number}.tar")
         assert grow(source) == [f"s{number}"]
-    assert grow.opened == {"s2.tar"}
+    # The very first sample shows which axes of the arrays are y and x.
+    assert grow.opened == {"s0.tar", "s2.tar"}
     paired = lazyds.Samples(tmp_path / "p*.tar", {"image": "*.png", "note": "*.txt"})
     write_tar(tmp_path / "p-images.tar", {f"{n}.png": picture(n) for n in range(3)})
     for text in (b"old", b"new"):

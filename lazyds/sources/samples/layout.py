@@ -66,7 +66,8 @@ def save_layout(
     )
     images = [survey.members[:, each] for each in images_of_masks(kinds)]
     masks = [survey.members[:, at] for at, kind in enumerate(kinds.values()) if kind == "mask"]
-    if options.exif_orientation is None:
+    # Each read of a sized mask checks it too, so a per-file build need not reopen old archives.
+    if options.exif_orientation is None and not (options.is_sized and workspace.per_file):
         for each in masks:
             probe_orientation(index, each, images)
     if workspace.per_file:

@@ -33,10 +33,16 @@ def assert_aligned(item):
 @pytest.mark.parametrize(("orientation", "width"), [(3, 48), (6, 32), (6, 48), (2, 48)])
 class TestTaggedPhotographs:
     @pytest.mark.parametrize("on_error", ["raise", "skip"])
-    def test_the_user_is_asked(self, tmp_path, orientation, width, on_error):
+    @pytest.mark.parametrize("size", [None, 32])
+    def test_the_user_is_asked(self, tmp_path, orientation, width, on_error, size):
         path = tagged(tmp_path, orientation, width)
         with pytest.raises(lazyds.SourceError, match=r"0\.jpg.*exif_orientation=True"):
-            lazyds.open(lazyds.Samples(path, PAIR, kinds=MASK, on_error=on_error))
+            lazyds.open(lazyds.Samples(path, PAIR, kinds=MASK, on_error=on_error, size=size))
+
+    def test_a_per_file_build_asks_too(self, tmp_path, orientation, width):
+        source = lazyds.Samples(tagged(tmp_path, orientation, width), PAIR, kinds=MASK, size=32)
+        with pytest.raises(lazyds.SourceError, match="exif_orientation=True"):
+            lazyds.materialize(source, per_file=True)
 
     @pytest.mark.parametrize("upright", [False, True])
     def test_either_answer_fits(self, tmp_path, orientation, width, upright):
