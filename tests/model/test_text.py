@@ -227,14 +227,14 @@ def test_a_released_state_over_long_text_goes_on_in_its_order(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:A memory_budget")
 def test_the_order_changes_only_where_text_broke_the_budget(tmp_path):
-    order = pytest.importorskip("lazyds.torch.stream.order")
+    planning = pytest.importorskip("lazyds.torch.stream.planning")
 
     def plan(size, budget, **others):
         table = from_dataset(in_memory(tmp_path, texts(1000, size)).assign(others))
-        return order.plan_sampling(table, "block", 0, budget, None)
+        return planning.plan_sampling(table, "block", 0, budget, None)
 
     released = plan(10, 10**6).blocks
-    assert released == order.BlockShape(10, 384) and plan(256, 10**6).blocks == released
+    assert released == planning.BlockShape(10, 384) and plan(256, 10**6).blocks == released
     assert plan(900, 10**6).blocks == released and plan(900, 10**6).released is None
     long = plan(5000, 10**6)
     assert long.blocks.rows * long.blocks.per_window * 5000 <= 10**6 / 3

@@ -62,7 +62,9 @@ def test_a_per_file_cache_on_s3_grows_and_is_deleted_whole(s3, tmp_path):
         1,
         2,
     ]
-    assert main(["rm", "w", *flags]) == 0 and not fs.find(remote["cache_dir"])
+    assert main(["rm", "w", *flags]) == 0
+    # A real server keeps the emptied cache folder itself as an object.
+    assert all(path.endswith("/caches") for path in fs.find(remote["cache_dir"]))
 
 
 @pytest.mark.slow
