@@ -245,7 +245,7 @@ class ColumnArray(BackendArray):
 def _forwards_if_empty(index: Any, size: int) -> Any:
     """xarray looks for the last item of a reversed slice, and fails on an empty one.
 
-    Before 2026.2 it also turned `::-1` into a stop of -1. That must fail, and not pass for empty.
+    Some of its versions turn `::-1` into a stop of -1. That must fail, and not pass for empty.
     """
     empty = isinstance(index, slice) and index.stop != -1 and not range(size)[index]
     return slice(0) if empty else index

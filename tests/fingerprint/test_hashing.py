@@ -155,7 +155,9 @@ def test_what_cannot_be_stored_or_counted_is_refused_with_its_remedy(ds):
         lazyds.materialize(stacked)
     assert lazyds.materialize(stacked.reset_index("p")).sizes["p"] == stacked.sizes["p"]
     zoned = ds.assign_coords(sample=pd.date_range("2020", periods=100, tz="UTC"))
-    with pytest.raises(lazyds.DatasetError, match="tz_convert"):
+    # pandas 2 gives such times as plain numbers, which get the general remedy.
+    remedy = "Convert them" if pd.__version__.startswith("2.") else "tz_convert"
+    with pytest.raises(lazyds.DatasetError, match=remedy):
         lazyds.materialize(zoned)
     masked = xr.Dataset({"y": ("sample", ds.id.data[ds.id.data > 3])})
     with pytest.raises(lazyds.DatasetError, match="number of samples is unknown"):

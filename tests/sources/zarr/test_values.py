@@ -46,6 +46,9 @@ def test_values_are_xarrays(tmp_path, version, consolidated, decode_cf):
     for name in ds.variables if not decode_cf else ():
         fills = (each[name].attrs.pop("_FillValue", None) for each in (ds, oracle))
         np.testing.assert_equal(*fills)
+        # Older xarray stores booleans as marked bytes, and decodes those even when told not to.
+        if ds[name].attrs.pop("dtype", None) == "bool":
+            ds[name] = ds[name].astype(bool)
     assert_as_xarray(ds, oracle)
 
 
@@ -83,6 +86,8 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_and_axis_with_absent_chunks(tmp_path, layout):
+    if layout in ("compressed-shards", "nested-shards"):
+        pytest.importorskip("zarr", "3.1.6", reason="older ones cannot write or read these")
     options = {"dtype": "i4", "chunks": (2, 2, 3), "fill_value": 5} | LAYOUTS[layout]
     array = zarr.create_array(tmp_path / "a", shape=VALUES.shape, **options)
     array[2:, :4] = VALUES[2:, :4]
