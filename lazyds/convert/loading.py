@@ -1,14 +1,22 @@
 """Reading a whole table into memory, on several threads."""
 
 import functools
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import replace
+from itertools import chain
+from typing import TypeAlias, TypeVar
 
 import numpy as np
+from dask import threaded
+from dask.array.core import slices_from_chunks
+from dask.base import optimize
+from dask.task_spec import Task, TaskRef
 
 from lazyds.convert.blocks import computation_of
 from lazyds.convert.columns import conform
+from lazyds.convert.graphs import block_keys
 from lazyds.model.arrays import MemoryColumn, PackedTextColumn, pack_text
 from lazyds.model.column import SLAB_BYTES, TEXT, Array, Column, RowsView
 from lazyds.model.holding import holding
@@ -17,6 +25,9 @@ from lazyds.model.table import Ragged, Table
 
 # A long read keeps its own requests under way. More of them would mostly wait for the GIL.
 _LONG_PARTS = 4
+
+T = TypeVar("T")
+_PackedText: TypeAlias = tuple[Array, Rows]
 
 
 def _fresh(name: str, column: Column) -> Array:
@@ -64,16 +75,16 @@ def _load(
     pool: Executor,
     slab_bytes: int,
     advance: Callable[[int], object],
-    empty: Callable[[str, Column], Array] = _fresh,
-    run: int = 1,
-    room: int = 0,
+    empty: Callable[[str, Column], Array],
+    run: int,
+    room: int,
 ) -> Array:
+    out = empty(name, column)
     if column.uses_dask:
-        # One computation, since slabs would each compute again the blocks that they share.
-        values = computation_of(column).compute(scheduler="threads", pool=pool)
+        _for_each_block(name, column, pool, lambda block, place: out.__setitem__(place, block))
         advance(column.nbytes)
-        return np.require(conform(values, name, column.dtype, column.shape), None, ["O", "W"])
-    out, step = empty(name, column), _step(column, slab_bytes, run)
+        return out
+    step = _step(column, slab_bytes, run)
     if room and isinstance(column, RowsView):
         bounded = column.column.bounded(room // _LONG_PARTS)
         if bounded is not None:
@@ -95,22 +106,62 @@ def _load(
 
 def _load_text(
     name: str, column: Column, pool: Executor, slab_bytes: int, advance: Callable[[int], object]
-) -> tuple[Array, Rows]:
+) -> _PackedText:
     """Text is packed a slab at a time, since each step from array to bytes makes a copy."""
     if column.uses_dask:
-        column, advance = MemoryColumn(_load(name, column, pool, slab_bytes, advance)), lambda _: 0
-    # Each slab is held three or four times over while it is packed.
-    step = _step(column, slab_bytes // 4 if column.has_long_text else slab_bytes)
+        slabs = _computed_slabs(name, column, pool, slab_bytes)
+    else:
+        slabs = _packed_slabs(column, slab_bytes, pool.map)
     utf8, counts = bytearray(), [np.empty(0, np.int64)]
-
-    def pack(start: int) -> tuple[Array, Rows]:
-        return pack_text(column.read(start, min(start + step, len(column))).tolist())
-
-    for packed, offsets in pool.map(pack, range(0, len(column), step)):
+    for packed, offsets in slabs:
         utf8 += packed.data
         counts.append(np.diff(offsets))
         advance(len(counts[-1]) * column.row_bytes)
     return np.frombuffer(utf8, np.uint8), offsets_of(np.concatenate(counts))
+
+
+def _packed_slabs(
+    column: Column, slab_bytes: int, map_slabs: Callable[..., Iterator[_PackedText]]
+) -> Iterator[_PackedText]:
+    # Each slab is held three or four times over while it is packed.
+    step = _step(column, slab_bytes // 4 if column.has_long_text else slab_bytes)
+
+    def pack(start: int) -> _PackedText:
+        return pack_text(column.read(start, min(start + step, len(column))).tolist())
+
+    return map_slabs(pack, range(0, len(column), step))
+
+
+def _computed_slabs(
+    name: str, column: Column, pool: Executor, slab_bytes: int
+) -> Iterator[_PackedText]:
+    def pack(block: Array, place: tuple[slice, ...]) -> list[_PackedText]:
+        return list(_packed_slabs(MemoryColumn(block), slab_bytes, map))
+
+    slabs = deque(chain.from_iterable(_for_each_block(name, column, pool, pack)))
+    while slabs:
+        yield slabs.popleft()
+
+
+def _for_each_block(
+    name: str, column: Column, pool: Executor, use: Callable[[Array, tuple[slice, ...]], T]
+) -> list[T]:
+    """What `use` makes of each block of a computed column and its place, in order.
+
+    It is one computation, since slabs would each compute again the blocks that they share. Each
+    block is used as it comes, since joining them first would hold the values twice.
+    """
+
+    def checked(place: tuple[slice, ...], block: Array) -> T:
+        shape = tuple(each.stop - each.start for each in place)
+        return use(conform(block, name, column.dtype, shape), place)
+
+    (array,) = optimize(computation_of(column))
+    uses = {}
+    for key, place in zip(block_keys(array), slices_from_chunks(array.chunks), strict=True):
+        own = ("lazyds-use", *key[1:])
+        uses[own] = Task(own, functools.partial(checked, place), TaskRef(key))
+    return list(threaded.get(dict(array.dask) | uses, list(uses), pool=pool))
 
 
 def _step(column: Column, slab_bytes: int, run: int = 1) -> int:

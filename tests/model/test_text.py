@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import dask
 import h5py
@@ -16,11 +17,13 @@ from lazyds.cache.format.shards import DamageError, audit_shard, write_shard
 from lazyds.cache.read.finished_build import FinishedBuild
 from lazyds.cache.write import build
 from lazyds.convert.dataset import from_dataset
+from lazyds.convert.loading import load_table
 from lazyds.digests import digest_arrays
 from lazyds.model import column as columns
 from lazyds.model.arrays import MemoryColumn
 from lazyds.model.column import TEXT
 from lazyds.storage.store import LocalStore
+from lazyds.views.selection import select_rows
 from tests.making import where
 from tests.sources.images.making import picture, write_tar
 
@@ -190,10 +193,20 @@ def test_the_block_shuffle_keeps_its_budget(route, tmp_path):
     ds = ds.chunk(sample=40) if route == "dask" else ds
     stream = adapters.StreamDataset(ds, 16, shuffle="block", memory_budget="50MB", threads=1)
     seen, peak = peak_of(stream, numbers)
-    assert sorted(seen) == list(range(4000))
-    if route == "dask" and peak >= 50e6:
-        pytest.xfail(f"A known fault, which docs/benchmarks.md states: the peak was {peak:,}.")
-    assert peak < 50e6
+    assert sorted(seen) == list(range(4000)) and peak < 50e6
+
+
+@pytest.mark.parametrize("is_text", [False, True])
+def test_what_dask_computes_is_loaded_without_a_second_copy(is_text, tmp_path):
+    numbers = xr.Dataset({"t": (("sample", "x"), np.ones((1000, 5000), "f4"))})
+    ds = in_memory(tmp_path, texts(1000, 20_000)) if is_text else numbers
+    table = from_dataset(ds.chunk(sample=20))
+    table = select_rows(table, np.arange(1, 1000))
+    with ThreadPoolExecutor(1) as pool:
+        loads = (load_table(table, pool) for _ in range(1))
+        (column,), peak = peak_of(loads, lambda loaded: [loaded.fields["t"].column])
+    np.testing.assert_array_equal(column.load(), ds["t"].values[1:])
+    assert peak < 1.5 * 20e6
 
 
 @pytest.mark.slow
