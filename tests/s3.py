@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.http_server import Request, Server
+from tests.http_server import Request, serve
 
 SECRET = "a-secret-of-the-tests"
 
@@ -81,14 +81,10 @@ def gateway(target, tls=None):
     So it also serves as a proxy. Its `refuse(request)` may give a status, S3's code for it, and
     headers, to answer with instead. It is asked again once `request.status` is the target's.
     """
-    server = Server(".", tls=tls)
-    server.RequestHandlerClass = _Gateway
-    server.target, server.refuse = urlsplit(target), lambda request: None
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    try:
+    with serve(".", tls=tls) as server:
+        server.RequestHandlerClass = _Gateway
+        server.target, server.refuse = urlsplit(target), lambda request: None
         yield server
-    finally:
-        server.stop()
 
 
 class _Gateway(BaseHTTPRequestHandler):

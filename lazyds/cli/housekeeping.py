@@ -35,20 +35,10 @@ def register(commands: arguments.Commands) -> None:
 
     parser = arguments.add_command(commands, rm, reports=True)
     parser.add_argument("cache", nargs="+", help="a name or a path that `lazyds ls` shows")
-    parser.add_argument(
-        "-n",
-        "--dry-run",
-        action="store_true",
-        help="list what would be deleted, and delete nothing",
-    )
+    _add_dry_run(parser)
 
     parser = arguments.add_command(commands, prune, reports=True)
-    parser.add_argument(
-        "-n",
-        "--dry-run",
-        action="store_true",
-        help="list what would be deleted, and delete nothing",
-    )
+    _add_dry_run(parser)
     parser.add_argument(
         "--older-than",
         type=age,
@@ -60,6 +50,15 @@ def register(commands: arguments.Commands) -> None:
         type=size,
         metavar="SIZE",
         help="also delete the oldest until the rest fits in this size, such as 200GB",
+    )
+
+
+def _add_dry_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-n",
+        "--dry-run",
+        action="store_true",
+        help="list what would be deleted, and delete nothing",
     )
 
 
