@@ -2,15 +2,19 @@
 
 import os
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from lazyds.progress import progress
 
 T = TypeVar("T")
+
+# On a thread of `read_ahead`, `ending` is a list that gets its pool once no more jobs will come.
+_thread = threading.local()
 
 if TYPE_CHECKING or sys.version_info >= (3, 12):
     from functools import cached_property as cached_property  # noqa: TID251
@@ -42,17 +46,36 @@ def read_ahead(
     if not threads:
         yield from (job() for job in jobs)
         return
-    pool = ThreadPoolExecutor(threads, thread_name_prefix="lazyds-read-ahead")
+    ending: list[Executor] = []
+    pool = ThreadPoolExecutor(threads, "lazyds-read-ahead", setattr, (_thread, "ending", ending))
     pending: deque[Future[T]] = deque()
     try:
         for job in jobs:
             pending.append(pool.submit(job))
             if len(pending) > ahead:
                 yield pending.popleft().result()
+        if threads > 1:
+            ending.append(pool)
         while pending:
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def map_with_idle_threads(work: Callable[[int], T], count: int) -> list[T]:
+    """The result for each number. In the last jobs of `read_ahead`, its other threads help.
+
+    They would otherwise wait for the slowest job. They do not help earlier, since threads that are
+    idle then are ahead of their consumer, and would only compete with it for the GIL.
+    """
+    ending: list[Executor] = getattr(_thread, "ending", [])
+    results: list[T] = []
+    while len(results) < count and not ending:
+        results.append(work(len(results)))
+    # The others start from the far end, so that this thread meets them only once.
+    rest = range(len(results), count)
+    offered = {number: ending[0].submit(work, number) for number in reversed(rest)}
+    return results + [work(n) if offered[n].cancel() else offered[n].result() for n in rest]
 
 
 def map_files(work: Callable[[int], T], count: int, description: str) -> Iterator[T]:

@@ -1,10 +1,12 @@
 import os
 import signal
 import threading
+import time
+from functools import partial
 
 import pytest
 
-from lazyds.threads import cached_property, read_ahead, usable_cores
+from lazyds.threads import cached_property, map_with_idle_threads, read_ahead, usable_cores
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -43,3 +45,35 @@ def test_read_ahead_keeps_the_order_and_its_distance():
 def test_the_cores_are_those_of_this_process(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 5, 9}, raising=False)
     assert (usable_cores(), usable_cores(2)) == (3, 2)
+
+
+def number_and_thread(number):
+    time.sleep(0.01)
+    return number, threading.get_ident()
+
+
+def test_idle_threads_share_the_last_job_and_each_number_is_done_once():
+    calls = []
+    job = partial(map_with_idle_threads, lambda n: calls.append(n) or number_and_thread(n), 60)
+    (results,) = read_ahead([job], 3, 4)
+    numbers, threads = zip(*results, strict=True)
+    assert list(numbers) == sorted(calls) == list(range(60))
+    assert 1 < len(set(threads)) <= 3
+
+
+def test_idle_threads_leave_earlier_jobs_alone():
+    job = partial(map_with_idle_threads, number_and_thread, 10)
+    results = read_ahead([job, job], 3, 0)
+    assert len({thread for _, thread in next(results)}) == 1
+    results.close()
+    assert {thread for _, thread in job()} == {threading.get_ident()}
+
+
+def test_the_first_error_of_a_shared_job_is_raised_though_a_later_one_came_sooner():
+    def work(number):
+        time.sleep(0.01)
+        if number in (10, 59):
+            raise ValueError(f"number {number}")
+
+    with pytest.raises(ValueError, match="number 10"):
+        list(read_ahead([partial(map_with_idle_threads, work, 60)], 3, 4))

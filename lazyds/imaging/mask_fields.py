@@ -15,6 +15,7 @@ from lazyds.imaging.masks import DECODED_MASK_ATTRS, PIXEL_DIMS, decode_mask
 from lazyds.model.batches import Batch
 from lazyds.model.column import Array
 from lazyds.model.table import Field, Table
+from lazyds.threads import map_with_idle_threads
 from lazyds.views.windows import FRAME_PAD, FRAME_VALID
 
 # A file for each sample; a file for each step of a window; arrays of one height and width; or one
@@ -102,7 +103,9 @@ class MaskReader:
             files = split_frames(batch, self.name, self.attrs)
         else:
             files = [[piece] for piece in batch.pieces(self.name)]
-        masks = [[self._decode(f, describe, at) for f in own] for at, own in enumerate(files)]
+        masks = map_with_idle_threads(
+            lambda at: [self._decode(file, describe, at) for file in files[at]], len(files)
+        )
         if self.form == "frames" and FRAME_VALID in self.attrs:
             for at, step in np.argwhere(~batch.values[self.attrs[FRAME_VALID]]).tolist():
                 masks[at][step] = np.full_like(masks[at][step], self.attrs[FRAME_PAD])

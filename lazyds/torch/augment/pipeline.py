@@ -1,6 +1,6 @@
 """From stored images to the tensors that a model gets: decoding and augmentation in one pass."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -13,6 +13,7 @@ from lazyds.imaging.decode import CHANNELS, ImageDecoder
 from lazyds.imaging.fields import layout_of
 from lazyds.model.draws import Seeds
 from lazyds.model.table import Field
+from lazyds.threads import map_with_idle_threads
 from lazyds.torch.augment import jpeg, kernels
 from lazyds.torch.augment.geometry import Describe, Geometry
 from lazyds.torch.augment.kernels import Bytes
@@ -134,16 +135,17 @@ class ImagePipeline:
         return np.atleast_3d(np.asarray(self.decoder.decode(file, describe, at)))
 
     def _decoded(self, files: Bytes | Sequence[Bytes], describe: Describe) -> list[Bytes]:
-        batches = []
-        for at, file in enumerate(files):
-            file = np.ascontiguousarray(file)
+        def decode(at: int) -> Bytes:
+            file = np.ascontiguousarray(files[at])
             header = self._header(file)
             image = jpeg.decode_rows(file, header, header.height) if header else None
             if image is None:
                 image = self._by_pillow(file, describe, at)
-            batches.append(np.empty((1, self.channels, *image.shape[:2]), np.uint8))
-            kernels.to_planes(image, batches[-1][0])
-        return batches
+            batch = np.empty((1, self.channels, *image.shape[:2]), np.uint8)
+            kernels.to_planes(image, batch[0])
+            return batch
+
+        return map_with_idle_threads(decode, len(files))
 
     def _cropped(
         self,
@@ -154,25 +156,28 @@ class ImagePipeline:
         sizes: SizeList,
     ) -> Bytes:
         out = self._crops.empty((len(images), self.channels, crop.size, crop.size), np.uint8)
-        if self.layout == "encoded":
-            regions = self._decoded_regions(images, draws.tolist(), describe, sizes)
-        else:
+        if self.layout != "encoded":
             images = self._channels_first(np.asarray(images)).transpose(0, 2, 3, 1)
-            regions = map(self._region, images, draws.tolist())
-        for region, planes in zip(regions, out, strict=True):
-            kernels.to_planes(kernels.resize(region, crop.size), planes)
+            for region, planes in zip(map(self._region, images, draws.tolist()), out, strict=True):
+                kernels.to_planes(kernels.resize(region, crop.size), planes)
+            return out
+        decode_region = self._region_decoder(images, draws.tolist(), describe)
+
+        def fill(at: int) -> tuple[int, ...]:
+            region, size = decode_region(at)
+            kernels.to_planes(kernels.resize(region, crop.size), out[at])
+            return size
+
+        sizes += map_with_idle_threads(fill, len(out))
         return out
 
     def _region(self, image: Bytes, draws: list[float]) -> Bytes:
         return _cut(image, self.geometry.box(image.shape[0], image.shape[1], draws))
 
-    def _decoded_regions(
-        self,
-        files: Bytes | Sequence[Bytes],
-        draws: list[list[float]],
-        describe: Describe,
-        sizes: SizeList,
-    ) -> Iterator[Bytes]:
+    def _region_decoder(
+        self, files: Bytes | Sequence[Bytes], draws: list[list[float]], describe: Describe
+    ) -> Callable[[int], tuple[Bytes, tuple[int, ...]]]:
+        """What gives the region of the file at a position, and the size of its whole image."""
         files = [np.ascontiguousarray(file) for file in files]
         # This holds the GIL, and is slower between two decodes, which empty the processor's cache.
         headers = [self._header(file) for file in files]
@@ -180,16 +185,17 @@ class ImagePipeline:
             self.geometry.box(header.height, header.width, numbers) if header else None
             for header, numbers in zip(headers, draws, strict=True)
         ]
-        for at, (file, header, box) in enumerate(zip(files, headers, boxes, strict=True)):
+
+        def decode(at: int) -> tuple[Bytes, tuple[int, ...]]:
+            file, header, box = files[at], headers[at], boxes[at]
             if header and box:
                 rows = jpeg.decode_rows(file, header, box.top + box.height, box.grid)
                 if rows is not None:
-                    sizes.append((header.height, header.width))
-                    yield _cut(rows, box, box.grid)
-                    continue
+                    return _cut(rows, box, box.grid), (header.height, header.width)
             image = self._by_pillow(file, describe, at)
-            sizes.append(image.shape[:2])
-            yield self._region(image, draws[at])
+            return self._region(image, draws[at]), image.shape[:2]
+
+        return decode
 
     def _finish(
         self, batch: Bytes, draws: NDArray[np.float64], first: int, describe: Describe

@@ -2,6 +2,8 @@ import dataclasses
 import itertools
 import pickle
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,8 +12,10 @@ import pytest
 import torch
 from PIL import Image
 
+import lazyds
 from lazyds.errors import DatasetError
-from lazyds.torch.augment import kernels
+from lazyds.torch import StreamDataset
+from lazyds.torch.augment import jpeg, kernels
 from lazyds.torch.augment.steps import (
     Box,
     CenterCrop,
@@ -21,6 +25,7 @@ from lazyds.torch.augment.steps import (
     RandomResizedCrop,
     RandomSquareCrop,
 )
+from tests.sources.images.making import write_tar
 from tests.torch.augment.making import (
     boxes,
     chw,
@@ -291,3 +296,20 @@ def test_a_batch_that_is_kept_is_not_overwritten_by_later_ones(steps):
     kept, address = batch(0)[1:], batch(255).data_ptr()
     later = batch(255)
     assert later.data_ptr() == address and later.all() and not kept.any()
+
+
+@pytest.mark.parametrize("augment", [[], [RandomResizedCrop(16), Flip()]])
+def test_the_threads_of_a_stream_share_its_last_batch(augment, tmp_path, monkeypatch):
+    files = {f"a/{n}.jpg": encode(noise(40, 30, 3, seed=n)) for n in range(40)}
+    ds = lazyds.open(lazyds.Images(write_tar(tmp_path / "a.tar", files)))
+    (alone,) = StreamDataset(ds, 40, augment=augment, threads=0)
+    decode_rows, threads = jpeg.decode_rows, set()
+
+    def slowly(*args):
+        threads.add(threading.get_ident())
+        time.sleep(0.01)
+        return decode_rows(*args)
+
+    monkeypatch.setattr(jpeg, "decode_rows", slowly)
+    (shared,) = StreamDataset(ds, 40, augment=augment, threads=2)
+    assert len(threads) == 2 and torch.equal(shared["image"], alone["image"])
