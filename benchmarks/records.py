@@ -188,7 +188,13 @@ def reader(name: str, path: Path, npz: Path, cache_dir: Path) -> Callable[[], It
         return lambda: batches(rng.permutation(samples))
     ds = cache(path, cache_dir)
     if name == "lazyds StreamDataset":
-        return StreamDataset(ds, BATCH, keys=KEYS).__iter__
+        stream = StreamDataset(ds, BATCH, keys=KEYS)
+
+        def next_epoch() -> Iterator[Any]:
+            stream.set_epoch(stream.epoch + 1)
+            return iter(stream)
+
+        return next_epoch
     return DataLoader(MapDataset(ds, keys=KEYS), BATCH, shuffle=True, collate_fn=collate).__iter__
 
 
