@@ -1,5 +1,6 @@
 """Writing record files, and reading them back with nothing but h5py and xarray."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import h5py
@@ -70,8 +71,9 @@ def in_old_schema(records):
 
 
 def load(path, **options):
-    with lazyds.open(lazyds.Records(path, **options)) as ds:
-        return ds.compute()
+    # dask raises while its other tasks still read. This pool waits, so a test can rewrite the file.
+    with lazyds.open(lazyds.Records(path, **options)) as ds, ThreadPoolExecutor(2) as pool:
+        return ds.compute(pool=pool)
 
 
 def per_sample(ds, name):
