@@ -1,4 +1,4 @@
-"""Read-only h5py handles, each of which lasts for one read.
+"""Read-only h5py handles, each of which lasts only while it is read.
 
 A handle that was kept would be inherited by forked workers, and would stop the user from writing
 the file.
@@ -8,6 +8,8 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import h5py
 
@@ -16,11 +18,27 @@ from lazyds.fetch.in_place import SourceFile, buffered, refuse_compressed
 from lazyds.fetch.locate import Checksums, File, Paths
 from lazyds.fetch.workspace import Workspace
 from lazyds.sources.hdf5.foreign import HEAD_BYTES, refuse_other_format
-from lazyds.storage.local import LocalFile
+from lazyds.sources.hdf5.h5py_lock import H5PY_LOCK, collect_if_due, collector_paused
+from lazyds.storage.local import LocalFile, Stamp
 from lazyds.storage.remote_file import RemoteFile
 from lazyds.storage.remote_handle import RemoteHandle
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
+
+@dataclass
+class _SharedHandle:
+    handle: h5py.File
+    readers: int = 0
+
+
+_shared: dict[tuple[str, Stamp], _SharedHandle] = {}
+
+
+class _CollectingHandle(RemoteHandle):
+    def readinto(self, buffer: Any) -> int:
+        collect_if_due()
+        return super().readinto(buffer)
 
 
 @contextlib.contextmanager
@@ -52,7 +70,7 @@ def opened(file: SourceFile, *, ask_server: bool = True) -> Iterator[h5py.File]:
 @contextlib.contextmanager
 def _on_disk(file: LocalFile) -> Iterator[h5py.File]:
     file.check()
-    with _open(file) as handle:
+    with _sharing(file) as handle:
         try:
             yield handle
         except Exception:
@@ -63,16 +81,38 @@ def _on_disk(file: LocalFile) -> Iterator[h5py.File]:
 
 
 @contextlib.contextmanager
+def _sharing(file: LocalFile) -> Iterator[h5py.File]:
+    """One handle for all the reads of a file that overlap in time.
+
+    HDF5 ties an open dataset's type to the first handle that opened it. Once that one is closed,
+    a read through any other crashes, if a compound or array type has a part of variable length
+    (h5py issue 2920).
+    """
+    key = file.path, file.stamp
+    with H5PY_LOCK:
+        shared = _shared.get(key) or _shared.setdefault(key, _SharedHandle(_open(file)))
+        shared.readers += 1
+    try:
+        yield shared.handle
+    finally:
+        with H5PY_LOCK:
+            shared.readers -= 1
+            if not shared.readers:
+                _shared.pop(key).handle.close()
+
+
+@contextlib.contextmanager
 def _on_server(file: RemoteFile, ask_server: bool) -> Iterator[h5py.File]:
     _load_filters()
-    reader = RemoteHandle(file)
+    reader = _CollectingHandle(file)
     try:
-        try:
-            handle = h5py.File(reader, "r", rdcc_nbytes=0)
-        except OSError as error:
-            raise reader.failure or _not_opened(file, error) from None
-        with handle:
-            yield handle
+        with collector_paused():
+            try:
+                handle = h5py.File(reader, "r", rdcc_nbytes=0)
+            except OSError as error:
+                raise reader.failure or _not_opened(file, error) from None
+            with handle:
+                yield handle
     finally:
         # h5py, or whoever called it, may have taken a failed request for an absent object.
         if reader.failure:

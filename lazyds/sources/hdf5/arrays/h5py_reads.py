@@ -15,6 +15,7 @@ from lazyds.model.column import Array, Column
 from lazyds.model.crops import Shape, crops_by_chunk
 from lazyds.model.runs import Rows, group_by
 from lazyds.sources.hdf5.arrays.variables import DatasetStorage
+from lazyds.sources.hdf5.h5py_lock import H5PY_LOCK
 from lazyds.sources.hdf5.handles import opened
 from lazyds.sources.hdf5.types import is_verbatim
 from lazyds.sources.variable_names import name_text
@@ -113,7 +114,13 @@ class H5pyColumn(Column):
                 if np.diff(rows.searchsorted([each.start, each.stop]))[0]:
                     each.check()
                     stack.enter_context(opened(each.file))
-            yield stack.enter_context(opened(self.storage.file))[self.storage.path]
+            root = stack.enter_context(opened(self.storage.file))
+            if self.dtype.hasobject:
+                # As `opened` does for our own handles, keep the user's from closing meanwhile.
+                stack.enter_context(H5PY_LOCK)
+            dataset = root[self.storage.path]
+            stack.callback(dataset.id.close)
+            yield dataset
 
 
 class GzipChunkColumn(H5pyColumn):

@@ -16,6 +16,7 @@ from lazyds.model.arrays import MemoryColumn, NpyColumn
 from lazyds.model.column import TEXT, Array, Column, RunColumn, SliceView
 from lazyds.model.runs import Rows, cut_runs, group_by, merge_runs, offsets_of
 from lazyds.sources.dtypes import decode_strings
+from lazyds.sources.hdf5.h5py_lock import H5PY_LOCK
 from lazyds.sources.hdf5.handles import opened
 from lazyds.sources.hdf5.records.images import read_image_bytes
 from lazyds.sources.hdf5.records.keys import IN_ATTR, IN_RECORD
@@ -139,7 +140,9 @@ class RecordColumn(RunColumn):
             else:
                 with opened(file) as hdf5:
                     for read in reads:
-                        values = self._read_with_h5py(hdf5, read)
+                        # As `opened` does for our own handles, keep the user's from closing.
+                        with H5PY_LOCK:
+                            values = self._read_with_h5py(hdf5, read)
                         flat[read.begin : read.end] = self._cast(values, read, file)
         return out
 
