@@ -5,6 +5,7 @@ import os
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import h5py
 import numpy as np
@@ -15,8 +16,10 @@ from lazyds.sources.hdf5 import h5py_lock
 from lazyds.sources.hdf5.h5py_lock import collector_paused
 from lazyds.sources.hdf5.handles import opened
 from lazyds.storage.remote_file import RemoteFile
+from lazyds.storage.remote_handle import RemoteHandle
 from tests.http_server import Fault, serve
 from tests.making import run_python
+from tests.sources.hdf5.arrays.oracle import column
 
 READ_AMID_GARBAGE = """
     import faulthandler, gc, json, sys
@@ -138,3 +141,25 @@ def test_the_pause_ends_with_the_last_reader():
 def test_a_worker_that_is_forked_during_a_pause_collects():
     with collector_paused(), multiprocessing.get_context("fork").Pool(1) as pool:
         assert pool.apply(gc.isenabled)
+
+
+def test_one_thread_at_a_time_is_within_hdf5_for_gzipped_chunks(tmp_path, monkeypatch):
+    values = np.random.default_rng(0).integers(0, 256, (40, 20_000), np.uint8)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=values, chunks=(1, 20_000), compression="gzip")
+    within, counts, read = [], [], RemoteHandle.readinto
+
+    def counting(self, buffer):
+        within.append(self)
+        counts.append(len(within))
+        try:
+            return read(self, buffer)
+        finally:
+            within.remove(self)
+
+    with serve(tmp_path, latency=0.002) as server, ThreadPoolExecutor(4) as pool:
+        reader = column(lazyds.open(server.url("a.h5"), download=False), "x")
+        monkeypatch.setattr(RemoteHandle, "readinto", counting)
+        parts = list(pool.map(reader.read, range(0, 40, 10), range(10, 50, 10)))
+    np.testing.assert_array_equal(np.concatenate(parts), values)
+    assert max(counts) == 1

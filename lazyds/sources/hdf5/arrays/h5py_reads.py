@@ -147,7 +147,9 @@ class GzipChunkColumn(H5pyColumn):
 
     def _chunk(self, dataset: h5py.Dataset, corner: tuple[int, ...]) -> Array | None:
         """A chunk's values, or `None` for an odd one, which HDF5 must read or refuse."""
-        skipped_filters, packed = dataset.id.read_direct_chunk(corner)
+        # In h5py 3.13, this read alone lets go of the GIL without taking the lock.
+        with H5PY_LOCK:
+            skipped_filters, packed = dataset.id.read_direct_chunk(corner)
         size, inflater = math.prod(self.chunks) * self.dtype.itemsize, zlib.decompressobj()
         try:
             raw = inflater.decompress(packed, size + 1)
