@@ -18,6 +18,7 @@ from lazyds.fetch.workspace import FileDigest, Workspace
 from lazyds.fingerprint.folders import log_files
 from lazyds.fingerprint.foreign.inputs import ForeignInputs
 from lazyds.fingerprint.foreign.printer import FilePrinter
+from lazyds.fingerprint.foreign.state import OPENED_AT
 from lazyds.fingerprint.hashing import UnidentifiedError
 from lazyds.fingerprint.indirect import indirect_inputs
 from lazyds.fingerprint.ingredients import ingredients_of
@@ -27,9 +28,6 @@ from lazyds.source_protocol import Source
 
 # The names that lazyds itself puts among the options. A source's own get a prefix.
 _RESERVED = re.compile(r"(source\.)*(source|version|compression|shard_bytes)")
-
-# cfgrib notes the minute in which it opened a file, which would make each later one a miss.
-_OPENED_AT = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d(?= GRIB to CDM\+CF via cfgrib)")
 
 
 @dataclass(frozen=True)
@@ -150,7 +148,7 @@ def _without_time_of_opening(table: Table) -> Table:
     history = table.attrs.get("history")
     if not isinstance(history, str):
         return table
-    return replace(table, attrs={**table.attrs, "history": _OPENED_AT.sub("", history)})
+    return replace(table, attrs={**table.attrs, "history": OPENED_AT.sub("", history)})
 
 
 def _opened(files: list[dict[str, Any]]) -> dict[str, Any]:

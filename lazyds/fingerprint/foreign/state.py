@@ -24,12 +24,17 @@ _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 # A reader of a file object keeps that object's repr as its file name.
 _REPR = re.compile(r"<.*>", re.DOTALL)
 _WRITING = re.compile(r"[wax]s?|r\+s?")
+# cfgrib notes the minute in which it opened a file, which would make each later one a miss.
+OPENED_AT = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d(?= GRIB to CDM\+CF via cfgrib)")
 
 
 class OpeningPrinter(Fingerprinter):
     """Looks into other libraries' arrays, and leaves out their locks and the ids of handles."""
 
     wrapper_modules = ("",)
+
+    def _text(self, text: str) -> list[str]:
+        return super()._text(OPENED_AT.sub("", text))
 
     def _data(self, value: Any) -> Iterable[str] | None:
         # Its `data` would load it.

@@ -1,11 +1,13 @@
 """What stock xarray opened is known by its files."""
 
+import datetime
 import hashlib
 import io
 import json
 import os
 import shutil
 import uuid
+from unittest import mock
 
 import dask
 import dask.array as da
@@ -122,13 +124,14 @@ def test_many_files_are_all_named_and_each_counts(tmp_path, inline_array):
 def test_grib_goes_the_same_way(tmp_path, chunks):
     path, options = write_grib(tmp_path / "a.grib", [1, 2]), {"indexpath": "", "chunks": chunks}
 
-    def steps(year="2001"):
-        ds = xr.open_dataset(path, engine="cfgrib", **options)
-        # It starts with the time of the opening.
-        ds.attrs["history"] = year + ds.attrs["history"][4:]
+    def steps(year=2001):
+        with mock.patch("cfgrib.dataset.datetime") as clock:
+            clock.datetime.now.return_value = datetime.datetime(year, 1, 1)
+            ds = xr.open_dataset(path, engine="cfgrib", **options)
+        assert ds.attrs["history"].startswith(str(year))
         return lazyds.materialize(ds)
 
-    assert where(first := steps()) == where(steps("2002")) and names_of(first) == ["a.grib"]
+    assert where(first := steps()) == where(steps(2002)) and names_of(first) == ["a.grib"]
     write_grib(path, [1, 3])
     assert steps().t.values[:, 0, 0].tolist() == [1, 3]
 
