@@ -17,7 +17,7 @@ import h5py
 # It is reentrant. h5py's manual offers it under this name, on the page about threads.
 H5PY_LOCK: contextlib.AbstractContextManager[object] = h5py._objects.phil
 
-# The share of the time that they may take. One takes a fifth of a second once torch is imported.
+# The share of the time that full collections may take. With torch imported, one takes 0.2 s.
 _FULL_COLLECTIONS_SHARE = 0.02
 
 _next_full_collection = 0.0

@@ -119,6 +119,7 @@ class H5pyColumn(Column):
                 # As `opened` does for our own handles, keep the user's from closing meanwhile.
                 stack.enter_context(H5PY_LOCK)
             dataset = root[self.storage.path]
+            # Before the lock is released, since the caller's name for it outlives the block.
             stack.callback(dataset.id.close)
             yield dataset
 
